@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxquant LANGUAGES CXX)
+
+set(JAXQUANT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to look for nvcc")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+find_package(nanobind CONFIG REQUIRED)
+
+# Sets `variable` to a folder of headers inside a Python package that the build requires.
+function(find_package_headers variable package folder)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${root}/${folder}" PARENT_SCOPE)
+endfunction()
+
+add_library(jaxquant_host STATIC
+  csrc/cpu/matmul.cc
+  csrc/cpu/quantize.cc
+  csrc/cpu/weights.cc
+  csrc/ops/checks.cc
+  csrc/ops/matmul.cc
+  csrc/ops/quantize.cc
+  csrc/ops/weights.cc)
+target_include_directories(jaxquant_host PUBLIC csrc)
+# A contracted multiply-add would round differently from the rules in docs/numerics.md.
+target_compile_options(jaxquant_host PRIVATE
+  -Wall -ffp-contract=off -fno-trapping-math -fno-math-errno -fopenmp-simd)
+
+find_package_headers(XLA_HEADERS jaxlib include)
+find_package_headers(DLPACK_HEADERS tvm_ffi include)
+nanobind_add_module(_core STABLE_ABI NOMINSIZE
+  csrc/bindings/dlpack.cc
+  csrc/bindings/module.cc
+  csrc/bindings/xla.cc)
+target_include_directories(_core SYSTEM PRIVATE "${XLA_HEADERS}" "${DLPACK_HEADERS}")
+target_link_libraries(_core PRIVATE jaxquant_host)
+install(TARGETS _core LIBRARY DESTINATION jaxquant)
+
+if(JAXQUANT_CUDA AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NVCC)
+    set(CMAKE_CUDA_COMPILER "${NVCC}")
+  elseif(JAXQUANT_CUDA STREQUAL "AUTO")
+    set(JAXQUANT_CUDA OFF)
+  endif()
+endif()
+
+if(JAXQUANT_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES 80)  # for CMake's compiler check; each target names its own
+  enable_language(CUDA)
+  add_subdirectory(csrc/cuda)
+  target_link_libraries(_core PRIVATE jaxquant_cuda)
+  target_compile_definitions(_core PRIVATE
+    JQ_WITH_CUDA=1 JQ_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
+else()
+  message(WARNING "Building jaxquant for the CPU only. For GPUs, build with nvcc on PATH.")
+endif()

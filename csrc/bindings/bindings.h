@@ -1,0 +1,33 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <new>
+
+#include "ops/operations.h"
+
+namespace jq {
+
+void bind_xla(nanobind::module_& module);
+void bind_dlpack(nanobind::module_& module);
+
+// Runs an operation; no exception may cross into XLA.
+inline Status run(const Operation& operation, const Call& call, const Backend& backend) {
+  Status status;
+  try {
+    status = operation.run(call, backend);
+  } catch (const std::bad_alloc&) {
+    status = failed("out of host memory");
+  }
+  if (!status.ok()) {
+    status.message = "jaxquant " + std::string(operation.name) + ": " + status.message;
+  }
+  return status;
+}
+
+inline void raise_if_error(const Status& status) {
+  if (status.code == Status::kInvalid) throw nanobind::value_error(status.message.c_str());
+  if (status.code == Status::kFailed) throw std::runtime_error(status.message);
+}
+
+}  // namespace jq

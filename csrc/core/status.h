@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+namespace jq {
+
+// The outcome of a call. `kInvalid` blames the arguments and `kFailed` the machine.
+struct [[nodiscard]] Status {
+  enum Code { kOk, kInvalid, kFailed };
+
+  Code code = kOk;
+  std::string message;
+
+  bool ok() const { return code == kOk; }
+};
+
+inline Status invalid(std::string message) { return {Status::kInvalid, std::move(message)}; }
+inline Status failed(std::string message) { return {Status::kFailed, std::move(message)}; }
+
+}  // namespace jq
+
+#define JQ_TRY(expression)                                                  \
+  do {                                                                      \
+    if (::jq::Status status_ = (expression); !status_.ok()) return status_; \
+  } while (false)
+
+#define JQ_REQUIRE(condition, message)               \
+  do {                                               \
+    if (!(condition)) return ::jq::invalid(message); \
+  } while (false)

@@ -1,0 +1,63 @@
+// The vocabulary that host and device code share.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JQ_INLINE __host__ __device__ __forceinline__
+#else
+#define JQ_INLINE inline
+#endif
+
+namespace jq {
+
+enum class DType : uint8_t { kInt8, kFp8, kInt32, kInt64, kFloat16, kBfloat16, kFloat32, kOther };
+
+JQ_INLINE constexpr int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kInt64: return 8;
+    case DType::kInt32:
+    case DType::kFloat32: return 4;
+    case DType::kFloat16:
+    case DType::kBfloat16: return 2;
+    default: return 1;
+  }
+}
+
+template <class T>
+JQ_INLINE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+JQ_INLINE constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+JQ_INLINE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// Contiguous rows that lie `stride` elements apart. `data` is null for an absent operand.
+struct Matrix {
+  void* data = nullptr;
+  int64_t stride = 0;
+  DType dtype = DType::kOther;
+
+  template <class T>
+  JQ_INLINE T* row(int64_t index) const {
+    return static_cast<T*>(data) + index * stride;
+  }
+
+  JQ_INLINE bool rows_aligned(int bytes) const {
+    return is_aligned(data, bytes) && stride * size_of(dtype) % bytes == 0;
+  }
+};
+
+// A contiguous vector of any float dtype. `data` is null for an absent operand.
+struct FloatVector {
+  const void* data = nullptr;
+  DType dtype = DType::kOther;
+};
+
+}  // namespace jq
