@@ -1,0 +1,25 @@
+from typing import Any
+
+cuda_version: str | None
+
+class Bridge:
+    def __init__(self, tensor_type: type, /) -> None: ...
+    def run(self, name: str, operands: tuple[Any, ...], options: dict[str, Any], /) -> None: ...
+
+def xla_handlers() -> dict[str, dict[str, Any]]:
+    """Operation name -> XLA platform -> handler capsule."""
+
+def cpu_kernels() -> str: ...
+def cuda_devices() -> list[tuple[str, int, int, str]]:
+    """The name, compute capability (90 for 9.0), multiprocessors and kernels of each GPU."""
+
+def cuda_matmul_plan(
+    device: int,
+    m: int,
+    n: int,
+    k: int,
+    fp8: bool,
+    block_scaled: bool = False,
+    fast_accum: bool = False,
+) -> str:
+    """The kernel that a product gets. Only a build with CUDA has this function."""

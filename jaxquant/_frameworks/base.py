@@ -1,0 +1,48 @@
+"""What jaxquant needs from a framework."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+from jaxquant._ops.operation import Operation
+from jaxquant._types import Array, Shape
+
+NO_CUDA_MESSAGE = (
+    "the arrays are on a GPU, but this build of jaxquant has no CUDA kernels. Put nvcc on PATH and "
+    "rebuild from the source folder: JAXQUANT_CUDA=ON pip install --force-reinstall --no-deps ."
+)
+
+NO_GRADIENT_MESSAGE = "jaxquant's {} has no gradient"
+
+
+class Framework(Protocol):
+    noun: str
+
+    def run(
+        self, operation: Operation, options: Any, **inputs: Array | None
+    ) -> tuple[Array | None, ...]:
+        """Runs a native operation. Inputs that are not named are absent."""
+
+    def device(self, array: Array) -> Hashable | None:
+        """Where the array must stay, or `None` if it is free to move."""
+
+    def asarray(self, array: Array) -> Array: ...
+
+    def astype(self, array: Array, dtype: str) -> Array: ...
+
+    def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array: ...
+
+    def broadcast_to(self, array: Array, shape: Shape) -> Array: ...
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array: ...
+
+    def pad(self, array: Array, shape: Shape) -> Array:
+        """Extends each axis with zeros, up to `shape`."""
+
+    def is_column_major(self, matrix: Array) -> bool: ...
+
+    def lay_out(self, codes: Array) -> Array:
+        """The same codes, in memory that a product reads without a copy."""
+
+    def float_linear(
+        self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
+    ) -> Array: ...

@@ -1,0 +1,75 @@
+"""JAX as a `Framework`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._frameworks.base import Framework
+from jaxquant._frameworks.jax_primitives import PRIMITIVES, apply_rule, spread
+from jaxquant._ops.operation import Operation
+from jaxquant._types import Array, Shape
+
+
+class Jax(Framework):
+    noun = "JAX array"
+
+    def run(
+        self, operation: Operation, options: Any, **inputs: Array | None
+    ) -> tuple[Array | None, ...]:
+        slots = [inputs.get(name) for name in operation.inputs]
+        present = tuple(array is not None for array in slots)
+        arrays = [array for array in slots if array is not None]
+        # Before JAX sees them: it would narrow a NumPy float64 without a word.
+        specs = apply_rule(operation, arrays, present, options).results
+        results = PRIMITIVES[operation].bind(*arrays, present=present, options=options)
+        return tuple(spread(results, (spec is not None for spec in specs)))
+
+    def device(self, array: Array) -> Hashable | None:
+        if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", False):
+            return None
+        return tuple(sorted(array.devices(), key=lambda device: device.id))
+
+    def asarray(self, array: Array) -> Array:
+        return array if isinstance(array, jax.Array) else jnp.asarray(array)
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return jnp.asarray(array, dtype)
+
+    def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
+        devices = self.device(like)
+        device = devices[0] if isinstance(devices, tuple) and len(devices) == 1 else None
+        return jnp.full(shape, value, dtype, device=device)
+
+    def broadcast_to(self, array: Array, shape: Shape) -> Array:
+        return jnp.broadcast_to(array, shape)
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        return jnp.transpose(array, axes)
+
+    def pad(self, array: Array, shape: Shape) -> Array:
+        return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+    def is_column_major(self, matrix: Array) -> bool:
+        return False
+
+    def lay_out(self, codes: Array) -> Array:
+        return self.asarray(codes)
+
+    def float_linear(
+        self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
+    ) -> Array:
+        if index is not None:
+            w = jax.lax.dynamic_index_in_dim(w, index, keepdims=False, allow_negative_indices=False)
+        if x.dtype != w.dtype:
+            x, w = self.astype(x, "float32"), self.astype(w, "float32")
+        if bias is None and x.dtype == out_dtype:
+            return jnp.inner(x, w)
+        out = jnp.inner(x, w, preferred_element_type="float32")
+        if bias is not None:
+            out += jnp.broadcast_to(self.astype(bias, "float32"), out.shape)
+        return out.astype(out_dtype)
+
+
+JAX = Jax()

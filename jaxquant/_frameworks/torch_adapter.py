@@ -1,0 +1,100 @@
+"""torch as a `Framework`. This module is imported when the first tensor arrives."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from jaxquant import _pytrees
+from jaxquant._frameworks import torch_bridge
+from jaxquant._frameworks.base import Framework
+from jaxquant._frameworks.torch_operators import OPERATORS, NoGradient
+from jaxquant._ops.matmul import ALIGNMENT
+from jaxquant._ops.operation import Operation
+from jaxquant._types import Array, Shape
+
+
+class Torch(Framework):
+    noun = "torch tensor"
+
+    def run(
+        self, operation: Operation, options: Any, **inputs: Array | None
+    ) -> tuple[Array | None, ...]:
+        slots = [inputs.get(name) for name in operation.inputs]
+        specs = torch_bridge.apply_rule(operation, options, slots).results
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in slots):
+            results = iter(NoGradient.apply(operation, *slots, *options))  # type: ignore[no-untyped-call]
+        else:
+            results = iter(OPERATORS[operation](*slots, *options))
+        return tuple(None if spec is None else next(results) for spec in specs)
+
+    def device(self, array: Array) -> Hashable | None:
+        device: torch.device = array.device
+        return device
+
+    def asarray(self, array: Array) -> Array:
+        return array
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(torch, dtype))
+
+    def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
+        return like.new_full(shape, value, dtype=getattr(torch, dtype))
+
+    def broadcast_to(self, array: Array, shape: Shape) -> Array:
+        return array.expand(shape).contiguous()
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        return array.permute(*axes)
+
+    def pad(self, array: Array, shape: Shape) -> Array:
+        padded = array.new_zeros(shape)
+        padded[tuple(slice(size) for size in array.shape)] = array
+        return padded
+
+    def is_column_major(self, matrix: Array) -> bool:
+        return torch_bridge.is_column_major(matrix)
+
+    def lay_out(self, codes: Array) -> Array:
+        if codes.is_contiguous() and codes.storage_offset() % ALIGNMENT == 0:
+            return codes
+        return codes.clone(memory_format=torch.contiguous_format)
+
+    def float_linear(
+        self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
+    ) -> Array:
+        if index is not None:
+            w = w.index_select(0, index.clamp(0, len(w) - 1).reshape(1))[0]
+        dtype = getattr(torch, out_dtype)
+        if any(t is not None and t.dtype != dtype for t in (x, w, bias)):
+            x, w, bias = x.float(), w.float(), None if bias is None else bias.float()
+        return torch.nn.functional.linear(x, w, bias).to(dtype)
+
+
+def _register_pytree(cls: type[_pytrees.Pytree]) -> None:
+    def flatten(tree: _pytrees.Pytree) -> tuple[list[Any], Any]:
+        # To torch, unlike JAX, `None` would be a leaf.
+        fields = tuple(name for name in cls._arrays if getattr(tree, name) is not None)
+        return [getattr(tree, name) for name in fields], (fields, tree._static_values())
+
+    def flatten_with_keys(tree: _pytrees.Pytree) -> tuple[list[Any], Any]:
+        leaves, context = flatten(tree)
+        return list(zip(map(_pytree.GetAttrKey, context[0]), leaves, strict=True)), context
+
+    def unflatten(leaves: Any, context: Any) -> _pytrees.Pytree:
+        fields, static = context
+        arrays = dict(zip(fields, leaves, strict=True))
+        return cls._unflatten(static, [arrays.get(name) for name in cls._arrays])
+
+    _pytree.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        flatten_with_keys_fn=flatten_with_keys,
+        serialized_type_name=f"jaxquant.{cls.__name__}",
+    )
+
+
+_pytrees.for_each_class(_register_pytree)
+TORCH = Torch()

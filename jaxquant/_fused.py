@@ -1,0 +1,61 @@
+"""Quantisers fused with the operation that produces their input."""
+
+import math
+from typing import Any, Unpack
+
+from jaxquant._frameworks import framework_of
+from jaxquant._quantize import QuantizeKeywords, Source, prepare
+from jaxquant._quantized import Quantized
+from jaxquant._scales import is_number
+from jaxquant._types import Array, DTypeLike
+
+
+def _as_eps(eps: Any) -> float:
+    if not (is_number(eps) and 0 <= eps < math.inf):
+        raise ValueError(f"eps must be a finite Python number of at least 0, got {eps!r}")
+    return float(eps)
+
+
+def silu_mul_quantize(
+    x: Array, dtype: DTypeLike, *, up: Array | None = None, **as_quantize: Unpack[QuantizeKeywords]
+) -> Quantized:
+    """Quantises `silu(gate) * up`.
+
+    `x` is `[..., 2 * H]` and holds the gate and then `up`; or, when `up` is given, it is the gate.
+    The other keywords are those of `quantize`.
+    """
+    framework_of("x", x, up=up)
+    return prepare(Source(x, "silu_mul", up), dtype, **as_quantize).run()[0]
+
+
+def rms_norm_quantize(
+    x: Array,
+    weight: Array,
+    dtype: DTypeLike,
+    *,
+    eps: float = 1e-6,
+    **as_quantize: Unpack[QuantizeKeywords],
+) -> Quantized:
+    """Quantises `x * rsqrt(mean(x ** 2) + eps) * weight`, for `x` `[..., H]` and `weight` `[H]`.
+
+    The other keywords are those of `quantize`.
+    """
+    framework_of("weight", weight, x=x)
+    source = Source(x, "rms_norm", None, weight, _as_eps(eps))
+    return prepare(source, dtype, **as_quantize).run()[0]
+
+
+def add_rms_norm_quantize(
+    x: Array,
+    residual: Array,
+    weight: Array,
+    dtype: DTypeLike,
+    *,
+    eps: float = 1e-6,
+    **as_quantize: Unpack[QuantizeKeywords],
+) -> tuple[Quantized, Array]:
+    """Returns `rms_norm_quantize` of `x + residual`, and that sum."""
+    framework_of("residual", residual)
+    framework_of("weight", weight, x=x, residual=residual)
+    source = Source(x, "add_rms_norm", residual, weight, _as_eps(eps))
+    return prepare(source, dtype, **as_quantize).run()

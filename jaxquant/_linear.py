@@ -1,0 +1,108 @@
+"""The linear layer."""
+
+from typing import Unpack
+
+from jaxquant._frameworks import framework_of
+from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, WEIGHT_BLOCK, tiles_alike
+from jaxquant._matmul import multiply
+from jaxquant._operands import Weight, as_index, as_weight, check_shapes, has_row_scales
+from jaxquant._ops.matmul import LINEAR, MatmulOptions
+from jaxquant._packed import Packed
+from jaxquant._quantize import QuantizeKeywords, quantize
+from jaxquant._quantized import Quantized
+from jaxquant._scales import unless_number
+from jaxquant._types import FLOATS, FP8, Array, DTypeLike, check_dtype
+
+
+def _is_block_scaled(w: Weight) -> bool:
+    if w.dtype == FP8 and w.group == WEIGHT_BLOCK:
+        return True
+    if has_row_scales(w.shape, w.group):
+        return False
+    if w.dtype == FP8 and tiles_alike(w.shape, w.group, WEIGHT_BLOCK):
+        return True
+    raise ValueError(
+        f"w has group {w.group}, in {w.dtype}. It must be PER_TENSOR or PER_ROW; or, in fp8, "
+        f"{WEIGHT_BLOCK}"
+    )
+
+
+def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
+    if as_quantize:
+        raise ValueError(f"{reason}, so {' and '.join(as_quantize)} would be ignored")
+
+
+def _float_linear(
+    x: Array, w: Array, bias: Array | None, out_dtype: DTypeLike | None, index: Array | int | None
+) -> Array:
+    if isinstance(x, Quantized):
+        raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
+    framework_of("w", w)
+    framework = framework_of("x", x, w=w, bias=bias, index=unless_number(index))
+    for name, array in (("x", x), ("w", w), ("bias", bias)):
+        if array is not None:
+            check_dtype(name, array.dtype, FLOATS)
+    check_shapes("x", tuple(x.shape), "w", tuple(w.shape), index)
+    if bias is not None and tuple(bias.shape) != (w.shape[-2],):
+        raise ValueError(f"bias must have shape {(w.shape[-2],)}, got {tuple(bias.shape)}")
+    out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
+    return framework.float_linear(x, w, bias, as_index(framework, index, w), out_dtype)
+
+
+def linear(
+    x: Array | Quantized,
+    w: Quantized | Packed | Array,
+    bias: Array | None = None,
+    *,
+    out_dtype: DTypeLike | None = None,
+    fast_accum: bool = False,
+    index: Array | int | None = None,
+    **as_quantize: Unpack[QuantizeKeywords],
+) -> Array:
+    """Quantises `x` `[..., K]` to suit the weight `w` `[N, K]`, and multiplies: `[..., N]`.
+
+    `x` is quantised per row, or in groups of `(1, 128)` for a block-scaled `w`, unless keywords of
+    `quantize` say otherwise. An `x` that is already `Quantized` is used as it is. With a float `w`
+    this is a plain float product.
+
+    The result has the dtype of `x` by default, or bfloat16 if `x` is `Quantized`. The other
+    arguments are those of `scaled_matmul`.
+    """
+    if unknown := [name for name in as_quantize if name not in QuantizeKeywords.__annotations__]:
+        raise TypeError(f"linear() got an unexpected keyword argument {unknown[0]!r}")
+    contents = w._weight if isinstance(w, Packed) else w
+    if not isinstance(contents, Quantized):
+        _refuse_options("w is a float weight", as_quantize)
+        return _float_linear(x, contents, bias, out_dtype, index)
+
+    weight = as_weight("w", w)
+    if isinstance(x, Quantized):
+        _refuse_options("x is already Quantized", as_quantize)
+        out_dtype = "bfloat16" if out_dtype is None else out_dtype
+        return multiply(
+            "x", x, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
+        )
+
+    framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
+    check_dtype("x", x.dtype, FLOATS)
+    check_shapes("x", tuple(x.shape), "w", weight.shape, index)
+    out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
+    block_scaled = _is_block_scaled(weight)
+    if as_quantize:
+        if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
+            as_quantize["group"] = ACTIVATION_BLOCK if block_scaled else PER_ROW
+        a = quantize(x, weight.dtype, **as_quantize)
+        return multiply(
+            "x", a, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
+        )
+
+    (out,) = framework.run(
+        LINEAR,
+        MatmulOptions(out_dtype, block_scaled, bool(fast_accum)),
+        x=x,
+        b=weight.values,
+        b_scale=weight.scale,
+        bias=bias,
+        index=as_index(framework, index, weight.values),
+    )
+    return out

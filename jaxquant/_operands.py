@@ -1,0 +1,72 @@
+"""The checks that the operands of a product go through."""
+
+import numbers
+from typing import Any, NamedTuple
+
+from jaxquant._frameworks.base import Framework
+from jaxquant._groups import PER_ROW, PER_TENSOR, Group, tiles_alike
+from jaxquant._ops.matmul import aligned_depth
+from jaxquant._packed import Packed
+from jaxquant._quantized import Quantized, check_quantized
+from jaxquant._scales import is_number
+from jaxquant._types import INTEGERS, Array, Shape, check_dtype, dtype_name
+
+
+class Weight(NamedTuple):
+    """A checked 8-bit weight, packed or not."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    group: Group
+    values: Array
+    scale: Array
+    sums: Array | None
+
+
+def as_weight(name: str, w: Any) -> Weight:
+    q, sums, shape = w, None, None
+    if isinstance(w, Packed):
+        if not isinstance(w._weight, Quantized):
+            raise TypeError(f"{name} is a packed float weight, which only linear takes")
+        q, sums, shape = w._weight, w._sums, w.shape
+    check_quantized(name, q, shape)
+    if shape is not None and q.shape[-1] != aligned_depth(shape[-1]):
+        raise ValueError(f"{name} was packed with K = {shape[-1]} and has been cut since")
+    if q.zero_point is not None:
+        raise ValueError(f"{name} has a zero point, which only activations may have")
+    return Weight(name, shape or q.shape, dtype_name(q.dtype), q.group, q.values, q.scale, sums)
+
+
+def has_row_scales(shape: Shape, group: Group) -> bool:
+    """Whether no row has more than one scale, in a way that the product takes."""
+    return tiles_alike(shape, group, PER_ROW) or tiles_alike(shape, group, PER_TENSOR)
+
+
+def check_shapes(a_name: str, a: Shape, b_name: str, b: Shape, index: Any) -> None:
+    if index is None and len(b) != 2:
+        raise ValueError(f"{b_name} must be [N, K], or a stack [L, N, K] with index; got shape {b}")
+    if index is not None and (len(b) != 3 or b[0] == 0):
+        raise ValueError(f"index needs {b_name} to be a stack [L, N, K] with L > 0, got shape {b}")
+    if not a or a[-1] != b[-1]:
+        raise ValueError(
+            f"{a_name} [..., K] and {b_name} [N, K] must have the same K, got shapes {a} and {b}"
+        )
+
+
+def as_index(framework: Framework, index: Any, stack: Array) -> Array | None:
+    """An int32 or int64 scalar on the stack's device."""
+    if index is None:
+        return None
+    last = stack.shape[0] - 1
+    if is_number(index):
+        if not isinstance(index, numbers.Integral):
+            raise TypeError(f"index must be an integer, got {index!r}")
+        return framework.full((), min(max(int(index), 0), last), "int32", stack)
+    dtype = check_dtype("index", index.dtype, INTEGERS)
+    if index.ndim:
+        raise ValueError(f"index must be a scalar, got shape {tuple(index.shape)}")
+    if dtype in ("int32", "int64"):
+        return index
+    # float32 holds every position exactly, and lets no unsigned index wrap around.
+    return framework.astype(framework.astype(index, "float32").clip(0, last), "int32")

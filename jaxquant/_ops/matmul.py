@@ -1,0 +1,88 @@
+"""The shape rules of the products."""
+
+from typing import NamedTuple
+
+from jaxquant._groups import BLOCK
+from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
+from jaxquant._types import CODES, FLOATS, INT8, Shape, ceil_div
+
+MAX_INT8_DEPTH = 131_071  # 128 * 128 * K must fit in an int32
+ALIGNMENT = 16  # of the rows that tensor cores are fed from
+
+
+class MatmulOptions(NamedTuple):
+    out_dtype: str
+    block_scaled: bool
+    fast_accum: bool
+    plan: str = ""  # forces a CUDA kernel, for tests and tuning; see csrc/cuda/matmul/plan.h
+
+
+def aligned_depth(k: int) -> int:
+    return ceil_div(k, ALIGNMENT) * ALIGNMENT
+
+
+def _aligned_copy(shape: Shape, dtype: str) -> Spec | None:
+    """Scratch for an operand whose rows cannot all be aligned where they are."""
+    depth = aligned_depth(shape[-1])
+    return None if depth == shape[-1] else Spec((*shape[:-1], depth), dtype)
+
+
+def _product(options: MatmulOptions, a: Spec, b: Spec, bias: Spec | None) -> Spec:
+    check_matrix("the weight", b, CODES)
+    n, k = b.shape[-2], a.shape[-1]
+    if b.dtype == INT8 and isinstance(k, int) and k > MAX_INT8_DEPTH:
+        raise ValueError(
+            f"K is {k}, but int8 sums are exact only up to K = {MAX_INT8_DEPTH} "
+            f"({MAX_INT8_DEPTH:,}): split K, or use fp8"
+        )
+    check_shape("bias", bias, (n,), FLOATS)
+    return Spec((*a.shape[:-1], n), options.out_dtype)
+
+
+def _scaled_matmul_rule(
+    options: MatmulOptions,
+    a: Spec,
+    a_scale: Spec,
+    a_zero_point: Spec | None,
+    b: Spec,
+    b_scale: Spec,
+    b_sums: Spec | None,
+    bias: Spec | None,
+    index: Spec | None,
+) -> Outputs:
+    check_matrix("a", a, CODES)
+    out = _product(options, a, b, bias)
+    return Outputs((out,), (_aligned_copy(a.shape, a.dtype), _aligned_copy(b.shape[-2:], b.dtype)))
+
+
+def _linear_rule(
+    options: MatmulOptions, x: Spec, b: Spec, b_scale: Spec, bias: Spec | None, index: Spec | None
+) -> Outputs:
+    check_matrix("x", x, FLOATS)
+    out = _product(options, x, b, bias)
+    *rows, k = x.shape
+    codes = Spec((*rows, aligned_depth(k)), b.dtype)
+    scale = Spec((*rows, ceil_div(k, BLOCK) if options.block_scaled else 1), "float32")
+    return Outputs((out,), (codes, scale, _aligned_copy(b.shape[-2:], b.dtype)))
+
+
+# The rows of `b` may be padded past K. `a_scale` and `a_zero_point` have one row, or one for each
+# row of `a`. `b_scale` and `b_sums` are [rows, columns], with a leading axis if `b` is a stack.
+SCALED_MATMUL = Operation(
+    "scaled_matmul",
+    ("a", "a_scale", "a_zero_point", "b", "b_scale", "b_sums", "bias", "index"),
+    MatmulOptions,
+    _scaled_matmul_rule,
+    strided=("a", "b"),
+    aligned=("a", "b"),
+)
+
+# Quantises `x` dynamically to suit `b`, and multiplies.
+LINEAR = Operation(
+    "linear",
+    ("x", "b", "b_scale", "bias", "index"),
+    MatmulOptions,
+    _linear_rule,
+    strided=("x", "b"),
+    aligned=("b",),
+)

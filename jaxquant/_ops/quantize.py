@@ -1,0 +1,100 @@
+"""The shape rules of quantisation and its inverse."""
+
+import math
+from typing import NamedTuple
+
+from jaxquant._groups import check_scale_shape, dynamic_scale_shape
+from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
+from jaxquant._types import CODES, FLOATS, FP8, INT8, Shape
+
+
+class QuantizeOptions(NamedTuple):
+    rule: str  # a row of the table in docs/numerics.md, named as in csrc/ops/quantize.cc
+    group_rows: int
+    group_columns: int
+    producer: str = "plain"  # or "silu_mul", "rms_norm", "add_rms_norm"
+    eps: float = 0.0
+    amax_floor: float = 1e-10
+    amax_cap: float = math.inf
+    transposed: bool = False  # x is [K, N] and the codes are [N, K]
+    stack_axes: int = 0  # leading axes that never share a dynamic scale
+
+
+class DequantizeOptions(NamedTuple):
+    dtype: str
+    group_rows: int
+    group_columns: int
+
+
+def codes_shape(producer: str, transposed: bool, x: Spec, second: Spec | None) -> Shape:
+    """The shape of what the producer makes from `x`."""
+    check_matrix("x", x, FLOATS)
+    if transposed:
+        return x.shape[::-1]
+    if producer == "silu_mul" and second is None:
+        if x.shape[-1] % 2:
+            raise ValueError(
+                f"x holds gate and up side by side, so its last axis must be even, got {x.shape}"
+            )
+        return (*x.shape[:-1], x.shape[-1] // 2)
+    check_shape("up" if producer == "silu_mul" else "residual", second, x.shape, [x.dtype])
+    return x.shape
+
+
+def _quantize_rule(
+    options: QuantizeOptions,
+    x: Spec,
+    second: Spec | None,
+    weight: Spec | None,
+    scale: Spec | None,
+    zero_point: Spec | None,
+    amax_limit: Spec | None,
+    low: Spec | None,
+    high: Spec | None,
+) -> Outputs:
+    shape = codes_shape(options.producer, options.transposed, x, second)
+    group = options.group_rows, options.group_columns
+    check_shape("weight", weight, shape[-1:], FLOATS)
+    codes = Spec(shape, FP8 if options.rule.startswith("fp8") else INT8)
+    total = x if options.producer == "add_rms_norm" else None
+    if scale is not None:
+        check_scale_shape("scale", scale.shape, shape, group)
+        check_shape("zero_point", zero_point, scale.shape, ["int32"])
+        return Outputs((codes, None, None, total))
+
+    scale_shape = dynamic_scale_shape(shape, group, options.stack_axes)
+    check_shape("amax_limit", amax_limit, (), ["float32"])
+    check_shape("low", low, scale_shape, ["float32"])
+    check_shape("high", high, scale_shape, ["float32"])
+    zero_point = Spec(scale_shape, "int32") if options.rule.endswith("zero_point") else None
+    return Outputs((codes, Spec(scale_shape, "float32"), zero_point, total))
+
+
+def _dequantize_rule(
+    options: DequantizeOptions, values: Spec, scale: Spec, zero_point: Spec | None
+) -> Outputs:
+    check_matrix("values", values, CODES)
+    group = options.group_rows, options.group_columns
+    check_scale_shape("scale", scale.shape, values.shape, group)
+    check_shape("zero_point", zero_point, scale.shape, ["int32"])
+    return Outputs((Spec(values.shape, options.dtype),))
+
+
+# Gives the codes, a dynamic scale and zero point, and x + residual. `second` is SiLU's `up` or the
+# residual. With `high`, each group's largest magnitude is taken as given and not measured; a zero
+# point needs the smallest value in `low` and the largest in `high`.
+QUANTIZE = Operation(
+    "quantize",
+    ("x", "second", "weight", "scale", "zero_point", "amax_limit", "low", "high"),
+    QuantizeOptions,
+    _quantize_rule,
+    strided=("x", "second"),
+)
+
+DEQUANTIZE = Operation(
+    "dequantize",
+    ("values", "scale", "zero_point"),
+    DequantizeOptions,
+    _dequantize_rule,
+    strided=("values",),
+)

@@ -1,0 +1,22 @@
+"""The shape rules of the operations that prepare a weight for the product."""
+
+from jaxquant._ops.operation import NoOptions, Operation, Outputs, Spec, check_matrix
+from jaxquant._types import CODES, INT8
+
+
+def _sum_rows_rule(options: NoOptions, values: Spec, index: Spec | None) -> Outputs:
+    check_matrix("values", values, [INT8])
+    rows = values.shape[:-1] if index is None else values.shape[-2:-1]
+    return Outputs((Spec((*rows, 1), "int32"),))
+
+
+def _transpose_rule(options: NoOptions, values: Spec) -> Outputs:
+    check_matrix("values", values, CODES)
+    rows, columns = values.shape
+    return Outputs((Spec((columns, rows), values.dtype),))
+
+
+SUM_ROWS = Operation(
+    "sum_rows", ("values", "index"), NoOptions, _sum_rows_rule, strided=("values",)
+)
+TRANSPOSE = Operation("transpose", ("values",), NoOptions, _transpose_rule, strided=("values",))
