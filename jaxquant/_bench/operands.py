@@ -1,0 +1,44 @@
+"""Recipes for random inputs. Equal recipes share their arrays."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jax
+
+from jaxquant._bench import reference
+from jaxquant._groups import Group
+from jaxquant._quantized import Quantized
+from jaxquant._types import Array, Shape
+
+SEED = jax.ShapeDtypeStruct((4,), "uint32")
+
+
+@dataclass(frozen=True)
+class Floats:
+    """Normally distributed values."""
+
+    shape: Shape
+    mean: float = 0.0
+    spread: float = 1.0
+    dtype: str = "bfloat16"
+
+    def make(self, seed: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="rbg")  # much quicker to trace than the default
+        return (self.mean + self.spread * jax.random.normal(key, self.shape)).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Normally distributed values, quantised by XLA."""
+
+    shape: Shape
+    dtype: str
+    group: Group
+    spread: float = 1.0
+
+    def make(self, seed: Array) -> Quantized:
+        values = Floats(self.shape, spread=self.spread, dtype="float32").make(seed)
+        return Quantized(*reference.quantize(values, self.dtype, self.group), group=self.group)
+
+
+Operand: TypeAlias = Floats | Codes

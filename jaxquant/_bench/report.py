@@ -1,0 +1,89 @@
+"""Results as lines of text, and as JSON."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxquant._bench.cases import COPY, OURS, Setting
+from jaxquant._bench.clock import MAX_CALLS, ROTATED_BYTES, ROUNDS, Timing
+from jaxquant._bench.results import Failure, Outcome, Row, Standing
+
+
+def method(setting: Setting) -> str:
+    if not setting.gpu:
+        return f"Microseconds a call by the wall clock, on small shapes: the median of {ROUNDS}."
+    return (
+        f"Microseconds of device time a call: the median of {ROUNDS} batches. Inputs span "
+        f"{ROTATED_BYTES // 10**6} MB, but a batch has at most {MAX_CALLS} calls, so inputs under "
+        f"{ROTATED_BYTES // MAX_CALLS // 10**6} MB span less and may come from L2."
+    )
+
+
+def _ratio(value: float, peer: str) -> str:
+    return f"{value:.1%}" if peer == COPY else f"{value:.2f}x"
+
+
+def _time(outcome: Outcome) -> str:
+    return f"{outcome.microseconds:.2f}" if isinstance(outcome, Timing) else outcome.status
+
+
+def row_lines(row: Row) -> Iterator[str]:
+    cells = [f"{row.case.name:<42}{_time(row.ours):>9}"]
+    for peer, outcome in row.peers.items():
+        ratio = row.ratio(peer)
+        cells.append(f"{peer} {_time(outcome)}" + (f" ({_ratio(ratio, peer)})" if ratio else ""))
+    yield "   ".join(cells)
+    for name, outcome in {OURS: row.ours, **row.peers}.items():
+        if isinstance(outcome, Failure):
+            yield f"    {name}: {outcome.reason}"
+
+
+def standing_line(standing: Standing) -> str:
+    target = standing.target
+
+    def figure(value: float, goal: float | None) -> str:
+        wanted = "" if goal is None else f" (target {_ratio(goal, target.peer)})"
+        return _ratio(value, target.peer) + wanted
+
+    return (
+        f"{standing.verdict:<11}{standing.suite}, {target.title}, against {target.peer}: "
+        f"mean {figure(standing.mean, target.mean)}, worst {figure(standing.worst, target.worst)} "
+        f"at {standing.worst_case.removeprefix(standing.suite).strip()}; "
+        f"{standing.measured} of {standing.cases} cases"
+    )
+
+
+def _outcome_record(outcome: Outcome) -> dict[str, Any]:
+    return {"status": "ok", **outcome._asdict()}
+
+
+def _row_record(row: Row) -> dict[str, Any]:
+    return {
+        "name": row.case.name,
+        "suite": row.case.suite,
+        "shape": row.case.shape,
+        OURS: _outcome_record(row.ours),
+        "peers": {
+            peer: {**_outcome_record(outcome), "ratio": row.ratio(peer)}
+            for peer, outcome in row.peers.items()
+        },
+    }
+
+
+def records(rows: Sequence[Row], standings: Sequence[Standing]) -> dict[str, Any]:
+    return {
+        "cases": [_row_record(row) for row in rows],
+        "targets": [{**each._asdict(), "target": each.target._asdict()} for each in standings],
+    }
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    """Replaces the file in one step, so that a run cut short leaves whole JSON behind."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(document, indent=1) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

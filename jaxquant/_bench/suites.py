@@ -1,0 +1,16 @@
+"""The suites, by name."""
+
+from collections.abc import Iterable
+
+from jaxquant._bench import linear_suite, matmul_suite, quantize_suite
+from jaxquant._bench.cases import Case, Setting
+
+SUITES = {
+    "quantize": quantize_suite.cases,
+    "matmul": matmul_suite.cases,
+    "linear": linear_suite.cases,
+}
+
+
+def cases_of(names: Iterable[str], setting: Setting) -> list[Case]:
+    return [case for name in dict.fromkeys(names) for case in SUITES[name](setting)]

@@ -1,0 +1,26 @@
+"""Shares arrays between JAX and torch, so that both get the same inputs and the same checks."""
+
+from typing import Any
+
+import jax
+import torch
+
+from jaxquant._types import Array
+
+
+def to_torch(tree: Any) -> Any:
+    return jax.tree.map(torch.from_dlpack, tree)
+
+
+def _to_jax(tensor: torch.Tensor) -> Array:
+    # An axis of size 1 may have any stride, which JAX would read as another layout.
+    return jax.dlpack.from_dlpack(tensor.reshape(-1).view(tensor.shape))
+
+
+def to_jax(tree: Any) -> Any:
+    return jax.tree.map(_to_jax, tree)
+
+
+def random_like(spec: Any, gpu: bool) -> torch.Tensor:
+    dtype = getattr(torch, spec.dtype.name)
+    return torch.randn(spec.shape, dtype=dtype, device="cuda" if gpu else "cpu")
