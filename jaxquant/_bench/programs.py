@@ -16,7 +16,7 @@ from jaxquant._bench.operands import SEED, Operand
 
 _CPU_CALLS = 4
 # For the programs that make inputs and check results, whose own speed does not matter.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Programs:

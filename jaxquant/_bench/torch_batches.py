@@ -49,7 +49,7 @@ def _record(work: Callable[[], None]) -> list[Activity]:
     return [
         Activity(event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
         for event in profile.kineto_results.events()
-        if event.device_type() == torch.autograd.DeviceType.CUDA
+        if event.device_type().name == "CUDA"
     ]
 
 

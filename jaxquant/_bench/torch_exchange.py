@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from jaxquant._types import Array
 
 
 def to_torch(tree: Any) -> Any:
-    return jax.tree.map(torch.from_dlpack, tree)
+    return jax.tree.map(from_dlpack, tree)
 
 
 def _to_jax(tensor: torch.Tensor) -> Array:
