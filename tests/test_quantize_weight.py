@@ -1,0 +1,50 @@
+"""`quantize_weight`: every scheme, from every layout."""
+
+import numpy as np
+import pytest
+
+import jaxquant as jq
+
+from support import data, oracle
+from support.checks import assert_same_codes, case
+
+SHAPES = [(1, 1), (1, 300), (300, 1), (128, 128), (256, 384), (136, 576), (131, 259), (971, 67)]
+
+
+def check_schemes(on, kernel, contract_axes, matrix):
+    def run(kernel):
+        return [jq.quantize_weight(kernel, s, contract_axes=contract_axes) for s in data.SCHEMES]
+
+    for scheme, got in zip(data.SCHEMES, on.call(on.jit(run), kernel), strict=True):
+        with case(f"{scheme}, contract_axes={contract_axes}"):
+            assert_same_codes(got, oracle.quantize_weight(matrix, scheme))
+
+
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("shape", [*SHAPES, (40, 4104), (24, 20001), (9001, 24)], ids=str)
+def test_both_orders_of_a_matrix(on, shape, dtype):
+    matrix = data.floats(shape, dtype)
+    check_schemes(on, np.ascontiguousarray(matrix.T), 0, matrix)
+    check_schemes(on, matrix, 1, matrix)
+
+
+@pytest.mark.parametrize("axes", [0, -1, 1, (0, 1), (1, 2), (1, 0), [0, 2], (0, 1, 2)], ids=str)
+def test_contract_axes_become_k_in_order(on, axes):
+    kernel = data.floats((40, 6, 33))
+    k_axes = [axis % 3 for axis in np.atleast_1d(axes)]
+    moved = np.moveaxis(kernel, k_axes, range(-len(k_axes), 0))
+    depth = np.prod([kernel.shape[axis] for axis in k_axes])
+    check_schemes(on, kernel, axes, moved.reshape(-1, depth))
+
+
+def test_special_values_stay_in_their_channel_or_block(on):
+    matrix = data.floats((400, 264))
+    matrix[3], matrix[130, 5], matrix[260, 200], matrix[384:] = -0.0, np.nan, -np.inf, 0
+    check_schemes(on, np.ascontiguousarray(matrix.T), 0, matrix)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 0)], ids=str)
+def test_empty_kernel(on, shape):
+    matrix = data.floats(shape)
+    check_schemes(on, np.ascontiguousarray(matrix.T), 0, matrix)
+    check_schemes(on, matrix, 1, matrix)
