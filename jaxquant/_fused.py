@@ -4,7 +4,7 @@ import math
 from typing import Any, Unpack
 
 from jaxquant._frameworks import framework_of
-from jaxquant._quantize import QuantizeKeywords, Source, prepare
+from jaxquant._quantize import QuantizeKeywords, Source, check_keywords, prepare
 from jaxquant._quantized import Quantized
 from jaxquant._scales import is_number
 from jaxquant._types import Array, DTypeLike
@@ -24,6 +24,7 @@ def silu_mul_quantize(
     `x` is `[..., 2 * H]` and holds the gate and then `up`; or, when `up` is given, it is the gate.
     The other keywords are those of `quantize`.
     """
+    check_keywords("silu_mul_quantize", as_quantize)
     framework_of("x", x, up=up)
     return prepare(Source(x, "silu_mul", up), dtype, **as_quantize).run()[0]
 
@@ -40,6 +41,7 @@ def rms_norm_quantize(
 
     The other keywords are those of `quantize`.
     """
+    check_keywords("rms_norm_quantize", as_quantize)
     framework_of("weight", weight, x=x)
     source = Source(x, "rms_norm", None, weight, _as_eps(eps))
     return prepare(source, dtype, **as_quantize).run()[0]
@@ -55,6 +57,7 @@ def add_rms_norm_quantize(
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> tuple[Quantized, Array]:
     """Returns `rms_norm_quantize` of `x + residual`, and that sum."""
+    check_keywords("add_rms_norm_quantize", as_quantize)
     framework_of("residual", residual)
     framework_of("weight", weight, x=x, residual=residual)
     source = Source(x, "add_rms_norm", residual, weight, _as_eps(eps))

@@ -4,17 +4,24 @@ from typing import Unpack
 
 from jaxquant._frameworks import framework_of
 from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, WEIGHT_BLOCK, tiles_alike
-from jaxquant._matmul import multiply
-from jaxquant._operands import Weight, as_index, as_weight, check_shapes, has_row_scales
+from jaxquant._matmul import is_block_scaled, multiply
+from jaxquant._operands import (
+    Weight,
+    as_index,
+    as_weight,
+    check_product,
+    check_shapes,
+    has_row_scales,
+)
 from jaxquant._ops.matmul import LINEAR, MatmulOptions
 from jaxquant._packed import Packed
-from jaxquant._quantize import QuantizeKeywords, quantize
+from jaxquant._quantize import QuantizeKeywords, Source, check_keywords, prepare
 from jaxquant._quantized import Quantized
 from jaxquant._scales import unless_number
 from jaxquant._types import FLOATS, FP8, Array, DTypeLike, check_dtype
 
 
-def _is_block_scaled(w: Weight) -> bool:
+def _wants_blocks(w: Weight) -> bool:
     if w.dtype == FP8 and w.group == WEIGHT_BLOCK:
         return True
     if has_row_scales(w.shape, w.group):
@@ -68,8 +75,7 @@ def linear(
     The result has the dtype of `x` by default, or bfloat16 if `x` is `Quantized`. The other
     arguments are those of `scaled_matmul`.
     """
-    if unknown := [name for name in as_quantize if name not in QuantizeKeywords.__annotations__]:
-        raise TypeError(f"linear() got an unexpected keyword argument {unknown[0]!r}")
+    check_keywords("linear", as_quantize)
     contents = w._weight if isinstance(w, Packed) else w
     if not isinstance(contents, Quantized):
         _refuse_options("w is a float weight", as_quantize)
@@ -85,13 +91,16 @@ def linear(
 
     framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
     check_dtype("x", x.dtype, FLOATS)
-    check_shapes("x", tuple(x.shape), "w", weight.shape, index)
+    check_product("x", tuple(x.shape), weight, bias, index)
     out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
-    block_scaled = _is_block_scaled(weight)
+    block_scaled = _wants_blocks(weight)
+    index = as_index(framework, index, weight.values)
     if as_quantize:
         if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
             as_quantize["group"] = ACTIVATION_BLOCK if block_scaled else PER_ROW
-        a = quantize(x, weight.dtype, **as_quantize)
+        request = prepare(Source(x), weight.dtype, **as_quantize)
+        is_block_scaled("x", tuple(x.shape), request.group, weight)  # refuses before any launch
+        a, _ = request.run()
         return multiply(
             "x", a, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
         )
@@ -103,6 +112,6 @@ def linear(
         b=weight.values,
         b_scale=weight.scale,
         bias=bias,
-        index=as_index(framework, index, weight.values),
+        index=index,
     )
     return out

@@ -4,28 +4,31 @@ import math
 
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
-from jaxquant._groups import ACTIVATION_BLOCK, WEIGHT_BLOCK, tiles_alike
-from jaxquant._operands import Weight, as_index, as_weight, check_shapes, has_row_scales
+from jaxquant._groups import ACTIVATION_BLOCK, WEIGHT_BLOCK, Group, tiles_alike
+from jaxquant._operands import Weight, as_index, as_weight, check_product, has_row_scales
 from jaxquant._ops.matmul import SCALED_MATMUL, MatmulOptions
 from jaxquant._ops.operation import NoOptions
 from jaxquant._ops.weights import SUM_ROWS
 from jaxquant._packed import Packed
 from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import unless_number
-from jaxquant._types import FLOATS, FP8, Array, DTypeLike, check_dtype, dtype_name
+from jaxquant._types import FLOATS, FP8, Array, DTypeLike, Shape, check_dtype, dtype_name
 
 
-def _is_block_scaled(name: str, a: Quantized, b: Weight) -> bool:
-    if has_row_scales(a.shape, a.group) and has_row_scales(b.shape, b.group):
+def is_block_scaled(name: str, shape: Shape, group: Group, b: Weight) -> bool:
+    """Whether activations in these groups go with `b` by blocks, or else by rows."""
+    by_rows = has_row_scales(shape, group) and has_row_scales(b.shape, b.group)
+    if by_rows and b.group != WEIGHT_BLOCK:  # a single block fits both ways
         return False
-    if (
+    by_blocks = (
         b.dtype == FP8
-        and tiles_alike(a.shape, a.group, ACTIVATION_BLOCK)
+        and tiles_alike(shape, group, ACTIVATION_BLOCK)
         and tiles_alike(b.shape, b.group, WEIGHT_BLOCK)
-    ):
-        return True
+    )
+    if by_rows or by_blocks:
+        return by_blocks
     raise ValueError(
-        f"{name} has group {a.group} and {b.name} has group {b.group}, in {b.dtype}. Each must be "
+        f"{name} has group {group} and {b.name} has group {b.group}, in {b.dtype}. Each must be "
         f"PER_TENSOR or PER_ROW; or, in fp8, {name} {ACTIVATION_BLOCK} and {b.name} {WEIGHT_BLOCK}"
     )
 
@@ -59,8 +62,8 @@ def multiply(
             f"{name} is {dtype_name(a.dtype)} but {b.name} is {b.dtype}: both must be int8, or "
             "both fp8"
         )
-    check_shapes(name, a.shape, b.name, b.shape, index)
-    block_scaled = _is_block_scaled(name, a, b)
+    check_product(name, a.shape, b, bias, index)
+    block_scaled = is_block_scaled(name, a.shape, a.group, b)
     out_dtype = check_dtype("out_dtype", out_dtype, FLOATS)
     index = as_index(framework, index, b.values)
 

@@ -3,9 +3,12 @@
 import numbers
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxquant._frameworks.base import Framework
 from jaxquant._groups import PER_ROW, PER_TENSOR, Group, tiles_alike
-from jaxquant._ops.matmul import aligned_depth
+from jaxquant._ops.matmul import aligned_depth, check_weight_and_bias
+from jaxquant._ops.operation import Spec, spec_of
 from jaxquant._packed import Packed
 from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import is_number
@@ -54,11 +57,19 @@ def check_shapes(a_name: str, a: Shape, b_name: str, b: Shape, index: Any) -> No
         )
 
 
+def check_product(a_name: str, a: Shape, b: Weight, bias: Array | None, index: Any) -> None:
+    """The product's own rule would find these faults only after earlier steps were launched."""
+    check_shapes(a_name, a, b.name, b.shape, index)
+    check_weight_and_bias(a[-1], Spec(b.shape, b.dtype), None if bias is None else spec_of(bias))
+
+
 def as_index(framework: Framework, index: Any, stack: Array) -> Array | None:
     """An int32 or int64 scalar on the stack's device."""
     if index is None:
         return None
     last = stack.shape[0] - 1
+    if isinstance(index, np.ndarray) and index.ndim == 0 and index.dtype.name in INTEGERS:
+        index = int(index)  # JAX would wrap 64 bits around to 32
     if is_number(index):
         if not isinstance(index, numbers.Integral):
             raise TypeError(f"index must be an integer, got {index!r}")

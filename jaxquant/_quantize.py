@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
 from jaxquant._groups import PER_ROW, PER_TENSOR, Group, as_group, stored_group
-from jaxquant._ops.operation import Spec
+from jaxquant._ops.operation import spec_of
 from jaxquant._ops.quantize import (
     DEQUANTIZE,
     QUANTIZE,
@@ -16,7 +16,7 @@ from jaxquant._ops.quantize import (
 )
 from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import as_scales, for_kernels, is_number, unless_number
-from jaxquant._types import CODES, FLOATS, INT8, Array, DTypeLike, check_dtype, dtype_name
+from jaxquant._types import CODES, FLOATS, INT8, Array, DTypeLike, check_dtype
 
 _SMALLEST_NORMAL = 2.0**-126
 
@@ -29,6 +29,12 @@ class QuantizeKeywords(TypedDict, total=False):
     zero_point: Array | int | None
     symmetric: bool
     amax_limit: Array | float | None
+
+
+def check_keywords(function: str, as_quantize: QuantizeKeywords) -> None:
+    """Without this, Python's own error would name a private function."""
+    if unknown := [name for name in as_quantize if name not in QuantizeKeywords.__annotations__]:
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
 
 
 class Source(NamedTuple):
@@ -51,13 +57,17 @@ class Request(NamedTuple):
     scale: Array | None  # static ones, as the result holds them
     zero_point: Array | None
 
+    @property
+    def group(self) -> Group:
+        return self.options.group_rows, self.options.group_columns
+
     def run(self) -> tuple[Quantized, Array | None]:
         """Returns the quantised array, and x + residual if the producer makes it."""
         values: Array
         values, scale, zero_point, total = self.framework.run(QUANTIZE, self.options, **self.inputs)
         if self.scale is not None:
             scale, zero_point = self.scale, self.zero_point
-        group = stored_group(values.shape, (self.options.group_rows, self.options.group_columns))
+        group = stored_group(values.shape, self.group)
         return Quantized._unflatten((group,), (values, scale, zero_point)), total
 
 
@@ -100,10 +110,6 @@ def _split_amax_limit(framework: Framework, amax_limit: Any) -> tuple[float, Arr
     return math.inf, framework.astype(amax_limit.reshape(()), "float32")
 
 
-def _spec(array: Array) -> Spec:
-    return Spec(tuple(array.shape), dtype_name(array.dtype))
-
-
 def prepare(
     source: Source,
     dtype: DTypeLike,
@@ -125,7 +131,7 @@ def prepare(
 
     if scale is not None:
         shape = codes_shape(
-            producer, transposed, _spec(x), None if second is None else _spec(second)
+            producer, transposed, spec_of(x), None if second is None else spec_of(second)
         )
         scale, zero_point, group = as_scales("x", x, shape, dtype, scale, zero_point, group)
         inputs["scale"] = for_kernels(framework, scale, shape, group)

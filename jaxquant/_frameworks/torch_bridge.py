@@ -9,9 +9,8 @@ import torch
 from jaxquant import _core
 from jaxquant._frameworks.base import NO_CUDA_MESSAGE
 from jaxquant._ops.matmul import ALIGNMENT
-from jaxquant._ops.operation import NoOptions, Operation, Outputs, Spec
+from jaxquant._ops.operation import NoOptions, Operation, Outputs, Spec, spec_of
 from jaxquant._ops.weights import TRANSPOSE
-from jaxquant._types import dtype_name
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"jaxquant needs torch 2.11 or later, found {torch.__version__}")
@@ -22,7 +21,7 @@ Tensors = Sequence[torch.Tensor | None]
 
 
 def apply_rule(operation: Operation, options: Any, inputs: Tensors) -> Outputs:
-    specs = [None if t is None else Spec(tuple(t.shape), dtype_name(t.dtype)) for t in inputs]
+    specs = [None if t is None else spec_of(t) for t in inputs]
     return operation.rule(options, *specs)
 
 

@@ -27,16 +27,19 @@ def _aligned_copy(shape: Shape, dtype: str) -> Spec | None:
     return None if depth == shape[-1] else Spec((*shape[:-1], depth), dtype)
 
 
-def _product(options: MatmulOptions, a: Spec, b: Spec, bias: Spec | None) -> Spec:
+def check_weight_and_bias(k: int, b: Spec, bias: Spec | None) -> None:
     check_matrix("the weight", b, CODES)
-    n, k = b.shape[-2], a.shape[-1]
     if b.dtype == INT8 and isinstance(k, int) and k > MAX_INT8_DEPTH:
         raise ValueError(
             f"K is {k}, but int8 sums are exact only up to K = {MAX_INT8_DEPTH} "
             f"({MAX_INT8_DEPTH:,}): split K, or use fp8"
         )
-    check_shape("bias", bias, (n,), FLOATS)
-    return Spec((*a.shape[:-1], n), options.out_dtype)
+    check_shape("bias", bias, b.shape[-2:-1], FLOATS)
+
+
+def _product(options: MatmulOptions, a: Spec, b: Spec, bias: Spec | None) -> Spec:
+    check_weight_and_bias(a.shape[-1], b, bias)
+    return Spec((*a.shape[:-1], b.shape[-2]), options.out_dtype)
 
 
 def _scaled_matmul_rule(

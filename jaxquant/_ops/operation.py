@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxquant._groups import MAX_EXTENT
-from jaxquant._types import Shape, check_dtype
+from jaxquant._types import Array, Shape, check_dtype, dtype_name
 
 
 class Spec(NamedTuple):
     shape: Shape
     dtype: str
+
+
+def spec_of(array: Array) -> Spec:
+    return Spec(tuple(array.shape), dtype_name(array.dtype))
 
 
 class Outputs(NamedTuple):
