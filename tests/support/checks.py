@@ -62,27 +62,35 @@ def produce(producer, x, up=None, residual=None, weight=None, **options):
     return x if weight is None else oracle.rms_norm(x, weight, **options)
 
 
-def check_producer(on, producer, inputs, modes, on_device=None, **options):
-    """Checks `jaxquant.<producer>(**inputs, **mode)` in every bit, for each mode.
+def producer_checker(on, producer, modes, **options):
+    """A function that checks `jaxquant.<producer>(**inputs, **mode)` in every bit, for each mode.
 
-    `on_device` holds views to pass in place of `inputs`. JAX compiles all the modes as one program.
+    JAX compiles all the modes as one program. `views` are passed in place of `inputs`, if given.
     """
     function = getattr(jq, producer)
     arrays = [{k: v for k, v in mode.items() if isinstance(v, np.ndarray)} for mode in modes]
 
+    @on.jit
     def run(inputs, arrays):
         pairs = zip(modes, arrays, strict=True)
         return [function(**inputs, **options, **(mode | own)) for mode, own in pairs]
 
-    results = on.get(on.jit(run)(on_device or on.put(inputs), on.put(arrays)))
-    produced = produce(producer, **inputs, **options)
-    for mode, own, got in zip(modes, arrays, results, strict=True):
-        described = mode | {name: array.shape for name, array in own.items()}
-        with case(f"{producer} of {produced.dtype}{list(produced.shape)}, {described}"):
-            if "residual" in inputs:
-                got, total = got
-                assert_same_floats(total, oracle.add(inputs["x"], inputs["residual"]), "sum")
-            assert_same_codes(got, oracle.quantize(produced, **mode))
+    def check(inputs, views=None):
+        results = on.get(run(views or on.put(inputs), on.put(arrays)))
+        produced = produce(producer, **inputs, **options)
+        for mode, own, got in zip(modes, arrays, results, strict=True):
+            described = mode | {name: array.shape for name, array in own.items()}
+            with case(f"{producer} of {produced.dtype}{list(produced.shape)}, {described}"):
+                if "residual" in inputs:
+                    got, total = got
+                    assert_same_floats(total, oracle.add(inputs["x"], inputs["residual"]), "sum")
+                assert_same_codes(got, oracle.quantize(produced, **mode))
+
+    return check
+
+
+def check_producer(on, producer, inputs, modes, **options):
+    producer_checker(on, producer, modes, **options)(inputs)
 
 
 def check_quantize(on, x, modes):
