@@ -126,9 +126,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         arguments = _parser().parse_args(argv)
-        return int(arguments.run(arguments))
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
     except _UsageError as error:
         print(f"jaxquant: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has left, and Python's last flush would fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
