@@ -24,7 +24,7 @@ nb::list cuda_devices() {
 #if JQ_WITH_CUDA
 std::string cuda_matmul_plan(int device, int64_t m, int64_t n, int64_t k, bool fp8,
                              bool block_scaled, bool fast_accum) {
-  if (std::min({m, n, k}) < 1) throw nb::value_error("M, N and K must be positive");
+  if (m < 1 || n < 1 || k < 1) throw nb::value_error("M, N and K must be positive");
   const MatmulParams params = {.m = m,
                                .n = n,
                                .k = k,

@@ -10,6 +10,14 @@ namespace jq {
 // What computes the values that are quantised.
 enum class Producer : uint8_t { kPlain, kSiluMul, kRmsNorm, kAddRmsNorm };
 
+JQ_INLINE constexpr bool has_two_inputs(Producer producer) {
+  return producer == Producer::kSiluMul || producer == Producer::kAddRmsNorm;
+}
+
+JQ_INLINE constexpr bool normalises(Producer producer) {
+  return producer == Producer::kRmsNorm || producer == Producer::kAddRmsNorm;
+}
+
 struct QuantizeParams {
   Producer producer;
   Rule rule;

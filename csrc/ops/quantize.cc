@@ -58,10 +58,10 @@ Status read_producer(const Operands& in, QuantizeParams& p) {
   }
 
   JQ_TRY(as_matrix("x", in.x, kFloats, p.rows, p.columns, p.x));
-  if (p.producer == Producer::kSiluMul || p.producer == Producer::kAddRmsNorm) {
+  if (has_two_inputs(p.producer)) {
     JQ_TRY(as_matrix("second", in.second, {p.x.dtype}, p.rows, p.columns, p.second));
   }
-  if (p.producer == Producer::kRmsNorm || p.producer == Producer::kAddRmsNorm) {
+  if (normalises(p.producer)) {
     JQ_REQUIRE(in.weight, "weight is missing");
     JQ_TRY(as_optional_vector("weight", in.weight, p.columns, p.weight));
   }

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/status.h"
+
+namespace jq::cuda {
+
+struct Device {
+  int multiprocessors;
+  int shared_bytes;  // the most that one block may have
+  int code_version;  // the architecture that the loaded kernels were compiled for: 80, 89 or 90
+
+  // A newer chip runs the PTX for 8.9, and so lacks Hopper's instructions like an older one.
+  bool hopper() const { return code_version == 90; }
+};
+
+// Where kernels are launched.
+struct Queue {
+  Device device;
+  cudaStream_t stream;
+};
+
+Status check(cudaError_t error);
+
+// The queue for `stream` on the current device.
+Status make_queue(cudaStream_t stream, Queue& queue);
+
+}  // namespace jq::cuda

@@ -1,0 +1,77 @@
+// Aligns the operands of a product where they need it, and runs the plan.
+#include "cuda/backend.h"
+#include "cuda/chunk.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/matmul/plan.h"
+
+namespace jq::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Copies the first `a_rows` rows of `a`, and then `b_rows` of `b`, into their scratch arrays.
+__global__ void __launch_bounds__(kThreads)
+    align_operands(const MatmulParams p, const int64_t a_rows, const int64_t b_rows) {
+  begin_kernel();
+  const int64_t chunks_per_row = ceil_div<int64_t>(p.k, kChunk);
+  const int64_t chunk = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t row = chunk / chunks_per_row;
+  if (row >= a_rows + b_rows) return;
+
+  const int column = int(chunk - row * chunks_per_row) * kChunk;
+  const uint8_t* source = row < a_rows ? p.a.row<uint8_t>(row)
+                                       : p.b.row<uint8_t>(row - a_rows) + p.stack.read() * p.b_matrix_stride;
+  uint8_t* target = row < a_rows ? p.a_scratch.row<uint8_t>(row) : p.b_scratch.row<uint8_t>(row - a_rows);
+  *reinterpret_cast<Codes*>(target + column) = Window<false>{column, 0, int(p.k)}.load(source);
+}
+
+bool feeds_tensor_cores(const Matrix& operand, int64_t rows, int64_t k) {
+  if (k == 0) return true;
+  return is_aligned(operand.data, kOperandAlignment) &&
+         (rows == 1 || (operand.stride >= k && operand.stride % kOperandAlignment == 0));
+}
+
+Status align(MatmulParams& p, const Queue& queue) {
+  const int64_t a_rows = feeds_tensor_cores(p.a, p.m, p.k) ? 0 : p.m;
+  const int64_t b_rows = feeds_tensor_cores(p.b, p.n * p.stack.size, p.k) ? 0 : p.n;
+  if (a_rows + b_rows == 0) return {};
+  JQ_REQUIRE((!a_rows || p.a_scratch.data) && (!b_rows || p.b_scratch.data),
+             "the rows of an operand are not aligned to 16 bytes, and it has no scratch array");
+
+  const int64_t chunks = (a_rows + b_rows) * ceil_div<int64_t>(p.k, kChunk);
+  JQ_TRY(launch(align_operands, {ceil_div<int64_t>(chunks, kThreads), kThreads}, queue, p, a_rows, b_rows));
+  if (a_rows) p.a = p.a_scratch;
+  if (b_rows) {
+    p.b = p.b_scratch;
+    p.b_matrix_stride = 0;
+  }
+  return {};
+}
+
+}  // namespace
+
+Status CudaBackend::matmul(const MatmulParams& params, std::string_view forced_plan) const {
+  Queue queue;
+  JQ_TRY(make_queue(stream_, queue));
+  Plan plan = choose_plan(params, queue.device);
+  if (!forced_plan.empty()) JQ_TRY(parse_plan(forced_plan, plan));
+  JQ_REQUIRE(plan.kernel == Plan::kPortable || (queue.device.hopper() && params.k > 0),
+             "the plan needs Hopper, and a K above 0");
+
+  MatmulParams p = params;
+  JQ_TRY(align(p, queue));
+  switch (plan.kernel) {
+    case Plan::kStreaming: return run_streaming(p, plan, queue);
+    case Plan::kPersistent: return run_persistent(p, plan, queue);
+    default: return run_portable(p, plan, queue);
+  }
+}
+
+Status describe_matmul(const MatmulParams& params, std::string& plan) {
+  Queue queue;
+  JQ_TRY(make_queue(nullptr, queue));
+  plan = to_text(choose_plan(params, queue.device));
+  return {};
+}
+
+}  // namespace jq::cuda

@@ -1,0 +1,78 @@
+// From a sum to an output element. Every kernel does it here, so that an int8 row gets the same
+// bits from all of them.
+#pragma once
+
+#include "core/params.h"
+#include "cuda/floats.cuh"
+
+namespace jq::cuda {
+
+struct RowTerms {
+  float scale = 1.0f;
+  int32_t zero_point = 0;
+};
+
+struct alignas(8) ColumnTerms {
+  float scale = 1.0f;
+  float bias = 0.0f;
+};
+
+// These three accept positions past the edge of the output. Block scales are applied in the main
+// loop, and count as 1 here.
+__device__ __forceinline__ RowTerms row_terms(const MatmulParams& p, int row) {
+  if (row >= p.m || p.block_scaled) return {};
+  return {*p.a_scale.at(row), p.a_zero_point.data ? *p.a_zero_point.at(row) : 0};
+}
+
+__device__ __forceinline__ ColumnTerms column_terms(const MatmulParams& p, int column, int matrix) {
+  if (column >= p.n) return {};
+  return {p.block_scaled ? 1.0f : *p.b_scale.at(column, matrix),
+          p.bias.data ? load_float(p.bias, column) : 0.0f};
+}
+
+__device__ __forceinline__ int32_t column_sum(const MatmulParams& p, int column, int matrix) {
+  return p.b_sums.data && column < p.n ? *p.b_sums.at(column, matrix) : 0;
+}
+
+__device__ __forceinline__ float remove_zero_point(int32_t sum, RowTerms row, int32_t column_sum) {
+  return float(sum - int64_t{row.zero_point} * column_sum);
+}
+
+__device__ __forceinline__ float finish(float sum, RowTerms row, ColumnTerms column) {
+  return fmaf(__fmul_rn(sum, row.scale), column.scale, column.bias);
+}
+
+// Stores two 16-bit outputs at an even column, as far as they are inside the output.
+__device__ __forceinline__ void store_rounded_pair(const MatmulParams& p, int row, int column,
+                                                   uint32_t pair) {
+  if (row >= p.m || column >= p.n) return;
+  uint16_t* target = p.out.row<uint16_t>(row) + column;
+  if (column + 1 < p.n && is_aligned(target, 4)) {
+    *reinterpret_cast<uint32_t*>(target) = pair;
+  } else {
+    target[0] = pair;
+    if (column + 1 < p.n) target[1] = pair >> 16;
+  }
+}
+
+__device__ __forceinline__ void store_float_pair(const MatmulParams& p, int row, int column,
+                                                 float2 pair) {
+  if (row >= p.m || column >= p.n) return;
+  float* target = p.out.row<float>(row) + column;
+  if (column + 1 < p.n && is_aligned(target, 8)) {
+    *reinterpret_cast<float2*>(target) = pair;
+  } else {
+    target[0] = pair.x;
+    if (column + 1 < p.n) target[1] = pair.y;
+  }
+}
+
+__device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int column, float2 pair) {
+  if (p.out.dtype == DType::kFloat32) {
+    store_float_pair(p, row, column, pair);
+  } else {
+    store_rounded_pair(p, row, column, round_pair(p.out.dtype, pair.x, pair.y));
+  }
+}
+
+}  // namespace jq::cuda

@@ -1,0 +1,264 @@
+// The product for many rows, whose cost is the tensor cores' time.
+//
+// One block stays on each multiprocessor and walks through output tiles of 128 x `kN`. One
+// warpgroup loads, and runs ahead into the next tile; two multiply, 64 rows each. In a cluster of
+// two, the blocks take tiles that lie one above the other, and each loads half of the weight tile
+// for both.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+
+#include "cuda/cluster.cuh"
+#include "cuda/matmul/mainloop.cuh"
+#include "cuda/matmul/output_stage.cuh"
+#include "cuda/matmul/tensor_map.h"
+
+namespace jq::cuda {
+namespace {
+
+constexpr int kM = 2 * kWarpgroupRows;
+constexpr int kConsumerWarps = 8;
+constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kTermLoaders = 2 * kWarpSize;
+
+struct Maps {
+  OperandMaps operands;
+  CUtensorMap out;
+};
+
+struct Tile {
+  int row, column;
+};
+
+// Tiles are numbered down a band of rows and then across it, so that the tiles in flight form
+// a square, whose operands stay in L2.
+template <int kN, class Visit>
+__device__ __forceinline__ void for_each_tile(const MatmulParams& p, const Plan& plan, Visit visit) {
+  const unsigned down = ceil_div(int(p.m), kM * plan.cluster), across = ceil_div(int(p.n), kN);
+  const unsigned band = plan.band / plan.cluster;
+  for (unsigned index = cute::cluster_id_in_grid().x; index < down * across;
+       index += cute::cluster_grid_dims().x) {
+    const unsigned top = index / (band * across) * band;
+    const unsigned height = min(band, down - top), within = index - top * across;
+    const int row = (top + within % height) * plan.cluster + cute::block_rank_in_cluster();
+    visit(Tile{row * kM, int(within / height) * kN});
+  }
+}
+
+template <Math kMath, int kN>
+struct Persistent {
+  static constexpr bool kBlockScaled = kMath == Math::kFp8Block;
+  using Pipe = Pipeline<kM, kN, kBlockScaled>;
+
+  // The scales and biases of the tile in hand, which two spare warps fetch during its main loop.
+  struct alignas(16) Terms {
+    ColumnTerms columns[kN];
+    Barrier filled, released;
+  };
+
+  // Shared memory holds the tiles, the slabs, the terms and the pipeline's controls.
+  static int shared_bytes(int stages, int slabs) {
+    return stages * Pipe::kStageBytes + slabs * kConsumerWarps * sizeof(Slab) + sizeof(Terms);
+  }
+
+  struct View {
+    int warpgroup;
+    int row;  // the first of this thread's two, in the tile
+
+    __device__ const void* rows(const typename Pipe::Tiles& tiles) const {
+      return tiles.a[warpgroup * kWarpgroupRows];
+    }
+    __device__ const void* columns(const typename Pipe::Tiles& tiles) const { return tiles.b; }
+
+    template <int kColumns>
+    __device__ auto factors(const typename Pipe::Scales& scales, int first_column) const {
+      constexpr int kSpan = kColumns == kScaleBlock ? kScaleBlock : kScaleSpan;
+      float of_span[kColumns / kSpan][2];
+#pragma unroll
+      for (int span = 0; span < kColumns / kSpan; ++span) {
+        const float b = scales.b[(first_column + span * kSpan) / kScaleSpan];
+        of_span[span][0] = scales.a[row] * b;
+        of_span[span][1] = scales.a[row + 8] * b;
+      }
+      return [=](int i) { return of_span[2 * i / kSpan][i / 2 % 2]; };
+    }
+  };
+
+  __device__ static void load_tiles(const MatmulParams& p, const OperandMaps& maps, const Plan& plan,
+                                    Pipe& pipeline) {
+    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    const auto weight_hint = uint64_t(plan.hint == 2 ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    const int matrix = p.stack.read(), mapped_matrix = p.b_matrix_stride ? matrix : 0;
+    const int own_half = cute::block_rank_in_cluster() * (kN / 2);
+    for_each_tile<kN>(p, plan, [&](Tile tile) {
+      for (int k = 0; k < int(p.k); k += kTileDepth, pipeline.advance()) {
+        pipeline.wait_until_released();
+        if (cute::elect_one_sync()) {
+          auto& tiles = pipeline.tiles();
+          uint64_t* filled = pipeline.expect(sizeof(tiles));
+          if (plan.cluster == 1) {
+            cute::SM90_TMA_LOAD_3D::copy(&maps.b, filled, weight_hint, tiles.b, k, tile.column, mapped_matrix);
+          } else {
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps.b, filled, 0b11, weight_hint, tiles.b[own_half],
+                                                   k, tile.column + own_half, mapped_matrix);
+          }
+          cute::SM90_TMA_LOAD_3D::copy(&maps.a, filled, kHint, tiles.a, k, tile.row, 0);
+        }
+        if (kBlockScaled) pipeline.load_scales(p, tile.row, tile.column, matrix, k / kTileDepth);
+      }
+    });
+  }
+
+  __device__ static void load_terms(const MatmulParams& p, const Plan& plan, Terms& terms) {
+    const int matrix = p.stack.read(), first = threadIdx.x % kTermLoaders;
+    uint32_t phase = 0;
+    for_each_tile<kN>(p, plan, [&](Tile tile) {
+      ColumnTerms own[kN / kTermLoaders];
+#pragma unroll
+      for (int i = 0; i < kN / kTermLoaders; ++i) {
+        own[i] = column_terms(p, tile.column + first + i * kTermLoaders, matrix);
+      }
+      terms.released.wait(phase ^= 1);
+#pragma unroll
+      for (int i = 0; i < kN / kTermLoaders; ++i) terms.columns[first + i * kTermLoaders] = own[i];
+      terms.filled.arrive();
+    });
+  }
+
+  // Turns the sums of one slab, whose first column in this thread is `column`, into floats.
+  __device__ __forceinline__ static void to_floats(const MatmulParams& p, const SumOf<kMath>* sums,
+                                                   const RowTerms (&rows)[2], int column,
+                                                   float (&values)[Slab::kValues]) {
+    if (kMath == Math::kInt8 && p.a_zero_point.data) {
+      const int matrix = p.stack.read();
+#pragma unroll
+      for (int i = 0; i < Slab::kValues; ++i) {
+        const int32_t sum_of_b = column_sum(p, column + i / 4 * 8 + i % 2, matrix);
+        values[i] = remove_zero_point(sums[i], rows[i / 2 % 2], sum_of_b);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < Slab::kValues; ++i) {
+        values[i] = kMath == Math::kInt8 ? float(int32_t(sums[i])) : float(sums[i]);
+      }
+    }
+  }
+
+  __device__ static void consume(const MatmulParams& p, const Plan& plan, int warp, Pipe& pipeline,
+                                 Terms& terms, OutputStage output) {
+    const int lane = threadIdx.x % kWarpSize;
+    const View view = {warp / 4, warp * Slab::kRows + lane / 4};
+    uint32_t phase = 1;
+    for_each_tile<kN>(p, plan, [&](Tile tile) {
+      RowTerms rows[2];
+      if (!kBlockScaled) {
+        rows[0] = row_terms(p, tile.row + view.row);
+        rows[1] = row_terms(p, tile.row + view.row + 8);
+      }
+      SumOf<kMath> totals[kN / 2];
+      multiply<kMath, kN>(pipeline, ceil_div(int(p.k), kTileDepth), view, totals);
+
+      terms.filled.wait(phase ^= 1);
+#pragma unroll
+      for (int first = 0; first < kN; first += Slab::kColumns) {
+        const int column = first + lane % 4 * 2;
+        float values[Slab::kValues];
+        to_floats(p, totals + first / 2, rows, tile.column + column, values);
+#pragma unroll
+        for (int i = 0; i < Slab::kValues; i += 4) {
+          struct alignas(16) Neighbours {
+            ColumnTerms terms[2];
+          };
+          const Neighbours both = reinterpret_cast<const Neighbours&>(terms.columns[column + 2 * i]);
+#pragma unroll
+          for (int j = 0; j < 4; ++j) values[i + j] = finish(values[i + j], rows[j / 2], both.terms[j % 2]);
+        }
+        if (p.out.dtype != DType::kFloat32) {
+          output.store(p, tile.row + warp * Slab::kRows, tile.column + first, values);
+          continue;
+        }
+#pragma unroll
+        for (int i = 0; i < Slab::kValues; i += 2) {
+          store_float_pair(p, tile.row + view.row + i / 2 % 2 * 8, tile.column + column + i / 4 * 8,
+                           {values[i], values[i + 1]});
+        }
+      }
+      terms.released.arrive();
+    });
+    output.drain();
+  }
+};
+
+template <Math kMath, int kN>
+__global__ void __launch_bounds__(kThreads, 1)
+    persistent_kernel(const __grid_constant__ Maps maps, const MatmulParams p, const Plan plan,
+                      const bool tma_stores) {
+  using P = Persistent<kMath, kN>;
+  using Pipe = typename P::Pipe;
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
+  auto* tiles = reinterpret_cast<typename Pipe::Tiles*>(shared);
+  auto* slabs = reinterpret_cast<Slab*>(tiles + plan.stages);
+  auto& terms = *reinterpret_cast<typename P::Terms*>(slabs + plan.slabs * kConsumerWarps);
+  Pipe pipeline(tiles, reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, plan.cluster);
+  const int warp = uniform_warp_index();
+
+  if (threadIdx.x == 0) {
+    terms.filled.init(kTermLoaders);
+    terms.released.init(kConsumerWarps * kWarpSize);
+  }
+  if (warp == 0) pipeline.initialise(kConsumerWarps);
+  if (warp == 1 && cute::elect_one_sync()) {
+    cute::prefetch_tma_descriptor(&maps.operands.a);
+    cute::prefetch_tma_descriptor(&maps.operands.b);
+    if (tma_stores) cute::prefetch_tma_descriptor(&maps.out);
+  }
+  share_with_cluster();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (warp >= kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == kConsumerWarps) P::load_tiles(p, maps.operands, plan, pipeline);
+    if (threadIdx.x >= kThreads - kTermLoaders) P::load_terms(p, plan, terms);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    const OutputStage output(slabs + warp * plan.slabs, plan.slabs, tma_stores ? &maps.out : nullptr);
+    P::consume(p, plan, warp, pipeline, terms, output);
+  }
+  meet_cluster();
+}
+
+template <Math kMath, int kN>
+Status run(const MatmulParams& p, Plan plan, const Queue& queue) {
+  using P = Persistent<kMath, kN>;
+  const int spare_bytes = queue.device.shared_bytes - P::shared_bytes(plan.stages, 0);
+  if (!plan.slabs) plan.slabs = std::min<int>(kN / Slab::kColumns, spare_bytes / int(kConsumerWarps * sizeof(Slab)));
+  JQ_REQUIRE(plan.slabs >= 1 && P::shared_bytes(plan.stages, plan.slabs) <= queue.device.shared_bytes, "the plan has too many stages");
+
+  Maps maps = {};
+  JQ_TRY(map_operands(p, kM, kN / plan.cluster, maps.operands, plan.promo));
+  if (tma_can_store(p)) JQ_TRY(map_output(p, Slab::kRows, maps.out));
+
+  const int64_t tiles = ceil_div<int64_t>(p.m, kM * plan.cluster) * ceil_div<int64_t>(p.n, kN);
+  const int64_t clusters = std::min<int64_t>(tiles, queue.device.multiprocessors / plan.cluster);
+  const Grid grid = {clusters * plan.cluster, kThreads, P::shared_bytes(plan.stages, plan.slabs), plan.cluster};
+  return launch(persistent_kernel<kMath, kN>, grid, queue, maps, p, plan, tma_can_store(p));
+}
+
+}  // namespace
+
+Status run_persistent(const MatmulParams& p, const Plan& plan, const Queue& queue) {
+  JQ_REQUIRE(plan.m == kM && (plan.cluster == 1 || plan.cluster == 2) && plan.stages >= 1 && plan.stages <= 16,
+             "the persistent kernel has m = 128, a cluster of 1 or 2, and a few stages");
+  return with_math(math_of(p), [&](auto math) {
+    switch (plan.n) {
+      case 64: return run<math(), 64>(p, plan, queue);
+      case 128: return run<math(), 128>(p, plan, queue);
+      case 192: return run<math(), 192>(p, plan, queue);
+      case 256: return run<math(), 256>(p, plan, queue);
+      default: return invalid("the persistent kernel has n = 64, 128, 192 or 256");
+    }
+  });
+}
+
+}  // namespace jq::cuda

@@ -1,0 +1,48 @@
+// Which kernel a product gets, and in what configuration.
+#pragma once
+
+#include <string_view>
+
+#include "core/params.h"
+#include "cuda/device.h"
+
+namespace jq::cuda {
+
+inline constexpr int kTileDepth = kScaleBlock;  // every kernel steps through K by this much
+
+enum class Math {
+  kInt8,
+  kFp8,       // each step's sums are added into float32 registers
+  kFp8Fast,   // the sums stay in the tensor cores' narrow accumulator
+  kFp8Block,  // each step's sums are scaled, and added into float32 registers
+};
+
+inline Math math_of(const MatmulParams& p) {
+  if (p.a.dtype == DType::kInt8) return Math::kInt8;
+  return p.block_scaled ? Math::kFp8Block : p.fast_accum ? Math::kFp8Fast : Math::kFp8;
+}
+
+// As text, a plan is the kernel's name and then its fields: "streaming m=16 n=64 cluster=2".
+struct Plan {
+  enum Kernel { kPortable, kStreaming, kPersistent };
+
+  Kernel kernel;
+  int m = 0, n = 0;  // the output tile of one block
+  int cluster = 1;   // blocks that split K (streaming) or share a tile of the weight (persistent)
+  int stages = 0;    // of the pipeline in shared memory
+  int prefetch = 0;  // steps of the weight fetched into L2 while the previous kernel runs
+  int widen = 0;     // whether the portable kernel multiplies fp8 as float16
+  int slabs = 0, band = 16, promo = 256, hint = 1, late = 0;  // TUNING
+};
+
+Plan choose_plan(const MatmulParams& params, const Device& device);
+
+std::string to_text(const Plan& plan);
+Status parse_plan(std::string_view text, Plan& plan);
+
+// Each refuses a plan that it was not compiled for.
+Status run_portable(const MatmulParams& params, const Plan& plan, const Queue& queue);
+Status run_streaming(const MatmulParams& params, const Plan& plan, const Queue& queue);
+Status run_persistent(const MatmulParams& params, const Plan& plan, const Queue& queue);
+
+}  // namespace jq::cuda

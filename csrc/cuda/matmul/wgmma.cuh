@@ -1,0 +1,82 @@
+// Hopper's warpgroup product: 64 rows by `kWidth` columns, with both operands in shared memory.
+//
+// Thread t of a warpgroup holds kWidth / 2 sums. Sum i is at row 16 * (t / 32) + t % 32 / 4 +
+// 8 * (i / 2 % 2), and column 8 * (i / 4) + 2 * (t % 4) + i % 2.
+#pragma once
+
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
+
+#include "cuda/launch.cuh"
+#include "cuda/matmul/plan.h"
+
+namespace jq::cuda {
+
+inline constexpr int kWarpgroupSize = 4 * kWarpSize;
+inline constexpr int kWarpgroupRows = 64;
+
+// The type in which the tensor cores sum.
+template <Math kMath>
+using SumOf = std::conditional_t<kMath == Math::kInt8, uint32_t, float>;
+
+template <class Sum, int kWidth>
+struct Instruction;
+
+#define JQ_DEFINE_WIDTH(width)                                                                  \
+  template <>                                                                                   \
+  struct Instruction<uint32_t, width> : cute::SM90::GMMA::MMA_64x##width##x32_S32S8S8_SS_TN {}; \
+  template <>                                                                                   \
+  struct Instruction<float, width> : cute::SM90::GMMA::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<> {}
+
+JQ_DEFINE_WIDTH(16);
+JQ_DEFINE_WIDTH(32);
+JQ_DEFINE_WIDTH(64);
+JQ_DEFINE_WIDTH(128);
+JQ_DEFINE_WIDTH(192);
+JQ_DEFINE_WIDTH(256);
+#undef JQ_DEFINE_WIDTH
+
+// Describes rows of 128 swizzled bytes, as TMA writes them.
+__device__ __forceinline__ uint64_t tile_descriptor(uint32_t shared_address) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kEightRowsApart = uint64_t{8 * kTileDepth / 16} << 32;
+  return kSwizzle128 | kEightRowsApart | (shared_address & 0x3ffff) / 16;
+}
+
+// Keeps the compiler from moving its uses of `sums` across an asynchronous product.
+template <class Sum, int kCount>
+__device__ __forceinline__ void pin(Sum (&sums)[kCount]) {
+#pragma unroll
+  for (Sum& sum : sums) cute::warpgroup_fence_operand(sum);
+}
+
+template <class Sum, int kCount, size_t... kIndices>
+__device__ __forceinline__ void issue(uint64_t rows, uint64_t columns, Sum (&sums)[kCount],
+                                      bool accumulate, std::index_sequence<kIndices...>) {
+  Instruction<Sum, 2 * kCount>::fma(rows, columns, sums[kIndices]...,
+                                    cute::SM90::GMMA::ScaleOut(accumulate));
+}
+
+// Starts sums = rows x columns over one step of K, or `+=` with `accumulate`.
+template <class Sum, int kCount>
+__device__ __forceinline__ void start_product(uint32_t rows, uint32_t columns, Sum (&sums)[kCount],
+                                              bool accumulate) {
+  constexpr int kInstructionDepth = 32;
+  pin(sums);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int k = 0; k < kTileDepth; k += kInstructionDepth) {
+    issue(tile_descriptor(rows) + k / 16, tile_descriptor(columns) + k / 16, sums,
+          accumulate || k > 0, std::make_index_sequence<kCount>());
+  }
+  cute::warpgroup_commit_batch();
+}
+
+template <class Sum, int kCount>
+__device__ __forceinline__ void wait_for_product(Sum (&sums)[kCount]) {
+  cute::warpgroup_wait<0>();
+  pin(sums);
+}
+
+}  // namespace jq::cuda

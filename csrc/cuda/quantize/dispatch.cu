@@ -1,0 +1,65 @@
+// Chooses the kernels for a quantisation, and runs them in one pass or two.
+#include "cuda/backend.h"
+#include "cuda/launch.cuh"
+#include "cuda/quantize/kernels.h"
+
+namespace jq::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void clear_ranges(const QuantizeParams p) {
+  begin_kernel();
+  const int64_t group = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (group >= p.grouping.count) return;
+  p.scale[group] = empty_range().high;
+  if (p.zero_point) p.zero_point[group] = __float_as_int(empty_range().low);
+}
+
+__global__ void scales_from_ranges(const QuantizeParams p) {
+  begin_kernel();
+  const int64_t group = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (group < p.grouping.count) p.store_scaler(group, p.known_scaler(group));
+}
+
+// Contiguous rows that share one scale are one long row, whose width suits the kernel better.
+QuantizeParams join_rows(QuantizeParams p) {
+  const int64_t size = p.rows * p.columns;
+  if (p.grouping.count == 1 && p.producer == Producer::kPlain && !p.transposed &&
+      p.x.stride == p.columns && p.codes.stride == p.columns && size > 0 && size < (1 << 30)) {
+    p.rows = 1;
+    p.columns = p.x.stride = p.codes.stride = size;
+    p.grouping = {.group_columns = size};
+  }
+  return p;
+}
+
+}  // namespace
+
+Status CudaBackend::quantize(const QuantizeParams& params) const {
+  Queue queue;
+  JQ_TRY(make_queue(stream_, queue));
+  QuantizeParams p = join_rows(params);
+  const bool empty = p.rows == 0 || p.columns == 0;
+  const bool tiles = tiles_serve(p);
+  const auto run = [&](Pass pass) {
+    return empty ? Status{} : (tiles ? quantize_tiles : quantize_rows)(p, pass, queue);
+  };
+
+  if (is_static(p.rule)) return run(Pass::kEncode);
+
+  const Grid over_groups = {ceil_div<int64_t>(p.grouping.count, kThreads), kThreads};
+  if (p.measures()) {
+    if (!empty && (tiles ? tiles_fit_one_pass(p) : rows_fit_one_pass(p, queue.device))) {
+      return run(Pass::kWhole);
+    }
+    JQ_TRY(launch(clear_ranges, over_groups, queue, p));
+    JQ_TRY(run(Pass::kMeasure));
+    p.given_high = p.scale;
+    p.given_low = reinterpret_cast<const float*>(p.zero_point);
+  }
+  JQ_TRY(run(Pass::kEncode));
+  return launch(scales_from_ranges, over_groups, queue, p);
+}
+
+}  // namespace jq::cuda

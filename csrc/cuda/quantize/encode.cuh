@@ -1,0 +1,106 @@
+// From floats to codes.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "core/params.h"
+#include "cuda/chunk.cuh"
+
+namespace jq::cuda {
+
+// x / scale, correctly rounded, from the correctly rounded reciprocal: the quotient's remainder
+// is exact, so one correction gives what a division would (Brisebarre, Muller and Raina, 2004).
+// The signs are arranged so that -0 stays -0. The quotient must be finite, and the scale moderate.
+__device__ __forceinline__ float divide(float x, Scaler scaler) {
+  const float quotient = __fmul_rn(x, scaler.multiplier);
+  return fmaf(-fmaf(quotient, scaler.scale, -x), scaler.multiplier, quotient);
+}
+
+// Whether neither a remainder nor the reciprocal can underflow.
+__device__ __forceinline__ bool is_moderate(float scale) {
+  return fabsf(scale) > 0x1p-64f && fabsf(scale) < 0x1p64f;
+}
+
+// `divide` for any operands. An extreme scale is moved towards 1, and `x` with it.
+class CarefulDivider {
+ public:
+  __device__ explicit CarefulDivider(Scaler scaler) : scaler_(scaler) {
+    if (is_moderate(scaler.scale)) return;
+    shift_ = fabsf(scaler.scale) < 1.0f ? 0x1p64f : 0x1p-64f;
+    scaler_ = static_scaler(scaler.scale * shift_, 0);
+  }
+
+  // An infinity spoils the correction, and needs none.
+  __device__ float operator()(float x) const {
+    x = __fmul_rn(x, shift_);
+    const float corrected = divide(x, scaler_);
+    return isnan(corrected) ? __fmul_rn(x, scaler_.multiplier) : corrected;
+  }
+
+ private:
+  Scaler scaler_;
+  float shift_ = 1.0f;
+};
+
+struct Fp8 {
+  __device__ static uint32_t pack(float a, float b, float c, float d) {
+    const uint32_t low = __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3);
+    return low | uint32_t{__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)} << 16;
+  }
+};
+
+// Rounds and saturates; a NaN gives 0.
+struct Int8 {
+  __device__ static uint32_t pack(float a, float b, float c, float d) {
+    return push(push(0, c, d), a, b);
+  }
+
+ private:
+  __device__ static uint32_t push(uint32_t word, float low, float high) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(word)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    return word;
+  }
+};
+
+// An int32 has more digits than a float, so it is added in two exact parts.
+__device__ __forceinline__ float add_zero_point(float scaled, int32_t zero_point) {
+  const float rounded = isnan(scaled) ? 0.0f : rintf(scaled);
+  return (rounded + float(zero_point & ~0xff)) + float(zero_point & 0xff);
+}
+
+template <class Format, class Scale>
+__device__ __forceinline__ auto encoder(Scale scale) {
+  return [=](const Floats& x) {
+    return Codes{Format::pack(scale(x[0]), scale(x[1]), scale(x[2]), scale(x[3])),
+                 Format::pack(scale(x[4]), scale(x[5]), scale(x[6]), scale(x[7]))};
+  };
+}
+
+// Calls `use` with the function from `Floats` to `Codes` that a group needs. Choosing once, outside
+// the caller's loop, leaves that loop free of branches.
+template <class Use>
+__device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler scaler, Use use) {
+  const auto multiply = [=](float x) { return __fmul_rn(x, scaler.multiplier); };
+  if (scaler.gives_zeros()) {
+    use([](const Floats&) { return Codes{}; });
+  } else if (p.rule == Rule::kFp8Row) {
+    const bool is_capped = p.amax_limit || p.bounds.limit < INFINITY;
+    if (!is_capped && is_moderate(scaler.scale)) {
+      use(encoder<Fp8>([=](float x) { return divide(x, scaler); }));
+    } else {
+      use(encoder<Fp8>(CarefulDivider(scaler)));
+    }
+  } else if (is_fp8(p.rule)) {
+    use(encoder<Fp8>(multiply));
+  } else if (p.rule == Rule::kInt8Dynamic) {
+    use(encoder<Int8>(multiply));
+  } else if (p.rule == Rule::kInt8Static) {
+    use(encoder<Int8>(CarefulDivider(scaler)));
+  } else {
+    use(encoder<Int8>([=](float x) { return add_zero_point(multiply(x), scaler.zero_point); }));
+  }
+}
+
+}  // namespace jq::cuda

@@ -1,0 +1,126 @@
+// The arithmetic of the fused producers, one chunk at a time, rounded as docs/numerics.md says.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace jq::cuda {
+
+template <class T, class Op>
+__device__ __forceinline__ Chunk<T> combine(const Chunk<T>& a, const Chunk<T>& b, Op op) {
+  using Word = std::conditional_t<sizeof(T) == 4, float, Pair<T>>;
+  Chunk<T> result;
+#pragma unroll
+  for (int i = 0; i < result.kWords; ++i) {
+    result.words[i] = bit_cast<uint32_t>(op(bit_cast<Word>(a.words[i]), bit_cast<Word>(b.words[i])));
+  }
+  return result;
+}
+
+// The `_rn` forms are never contracted into a multiply-add.
+struct Add {
+  __device__ float operator()(float a, float b) const { return __fadd_rn(a, b); }
+  template <class P>
+  __device__ P operator()(P a, P b) const {
+    return __hadd2_rn(a, b);
+  }
+};
+
+struct Multiply {
+  __device__ float operator()(float a, float b) const { return __fmul_rn(a, b); }
+  template <class P>
+  __device__ P operator()(P a, P b) const {
+    return __hmul2_rn(a, b);
+  }
+};
+
+// With the correctly rounded exponential.
+__device__ __forceinline__ float exact_silu(float gate) {
+  return gate / (1.0f + float(exp(-double(gate))));
+}
+
+// From the special function unit, a few float32 ulps off.
+__device__ __forceinline__ float quick_silu(float gate) {
+  constexpr float kLog2E = 1.4426950408889634f;
+  float exponential, sigmoid;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(gate * -kLog2E));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0f + exponential));
+  return gate * sigmoid;
+}
+
+// Whether `quick_silu` might round to another 16-bit value than `exact_silu`: because it lies next
+// to a tie, or because its error grows with a negative gate. The tests try every gate.
+template <class T>
+__device__ __forceinline__ bool is_doubtful(float gate, float silu) {
+  constexpr bool kHalf = std::is_same_v<T, half>;
+  constexpr uint32_t kTie = kHalf ? 0x1000 : 0x8000;
+  constexpr uint32_t kUlps = kHalf ? 16 : 8;
+  const bool near_tie = ((__float_as_uint(silu) + kTie + kUlps) & (2 * kTie - 2 * kUlps)) == 0;
+  if constexpr (kHalf) {
+    return near_tie || gate < -8.0f || (gate != 0.0f && fabsf(silu) < 0x1p-14f);  // a subnormal
+  } else {
+    return near_tie || gate < -64.0f;
+  }
+}
+
+// A rolled loop keeps this rare path short. Registers cannot be indexed, so the chunk rotates:
+// each gate leaves at the front, and its SiLU joins at the back.
+template <class T>
+__device__ __forceinline__ Chunk<T> careful_silu(Chunk<T> chunk) {
+#pragma unroll 1
+  for (int turn = 0; turn < kChunk; ++turn) {
+    const float gate = widen(chunk)[0];
+    float silu = quick_silu(gate);
+    if (sizeof(T) == 4 || is_doubtful<T>(gate, silu)) silu = exact_silu(gate);
+    const uint32_t bits = round_to<T>({silu}).words[0];
+#pragma unroll
+    for (int i = 0; i < chunk.kWords; ++i) {
+      const uint32_t next = i + 1 < chunk.kWords ? chunk.words[i + 1] : bits;
+      chunk.words[i] = __funnelshift_rc(chunk.words[i], next, 8 * sizeof(T));
+    }
+  }
+  return chunk;
+}
+
+template <class T>
+__device__ __forceinline__ Chunk<T> silu_mul(const Chunk<T>& gate, const Chunk<T>& up) {
+  Floats values = widen(gate);
+  bool doubtful = sizeof(T) == 4;
+#pragma unroll
+  for (float& value : values.values) {
+    const float silu = quick_silu(value);
+    doubtful |= is_doubtful<T>(value, silu);
+    value = silu;
+  }
+  Chunk<T> silu = round_to<T>(values);
+  if (doubtful) silu = careful_silu(gate);
+  return combine(silu, up, Multiply{});
+}
+
+template <class T>
+__device__ __forceinline__ float sum_of_squares(const Chunk<T>& chunk) {
+  float sum = 0.0f;
+#pragma unroll
+  for (const float value : widen(chunk).values) sum = fmaf(value, value, sum);
+  return sum;
+}
+
+template <class T, bool kAligned>
+__device__ __forceinline__ Chunk<T> rms_norm(const Chunk<T>& x, float inverse_rms,
+                                             FloatVector weight, Window<kAligned> window) {
+  Floats values = widen(x);
+#pragma unroll
+  for (float& value : values.values) value = __fmul_rn(value, inverse_rms);
+  const Chunk<T> normed = round_to<T>(values);
+  if (weight.dtype == kDTypeOf<T>) {
+    return combine(normed, window.load(static_cast<const T*>(weight.data)), Multiply{});
+  }
+
+  values = widen(normed);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    if (window.has(i)) values[i] = __fmul_rn(values[i], load_float(weight, window.column + i));
+  }
+  return round_to<T>(values);
+}
+
+}  // namespace jq::cuda

@@ -1,0 +1,68 @@
+// Reductions whose result every thread receives. The order is fixed, so sums repeat exactly.
+#pragma once
+
+#include "cuda/cluster.cuh"
+#include "cuda/launch.cuh"
+
+namespace jq::cuda {
+
+// The threads that reduce together: an aligned power of two within a warp, or else a whole
+// one-dimensional block, and then perhaps all the blocks of its cluster.
+struct Scope {
+  int threads;
+  int blocks = 1;
+};
+
+struct Sum {
+  using Value = float;
+  static constexpr float kIdentity = 0.0f;
+
+  __device__ static float over_lanes(float value, int lanes) {
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      if (step < lanes) value += __shfl_xor_sync(kAllLanes, value, step);
+    }
+    return value;
+  }
+};
+
+struct Max {
+  using Value = int32_t;
+  static constexpr int32_t kIdentity = INT32_MIN;
+
+  __device__ static int32_t over_lanes(int32_t value, int lanes) {
+    if (lanes == kWarpSize) return __reduce_max_sync(kAllLanes, value);
+    for (int step = 1; step < lanes; step *= 2) {
+      value = max(value, __shfl_xor_sync(kAllLanes, value, step));
+    }
+    return value;
+  }
+};
+
+// Each reduction in a kernel has a `Tag` of its own, and with it its own shared memory.
+template <class Op, class Tag, class Value = typename Op::Value>
+__device__ __forceinline__ Value reduce(Value value, Scope scope) {
+  value = Op::over_lanes(value, min(scope.threads, kWarpSize));
+  if (scope.threads <= kWarpSize) return value;
+
+  __shared__ Value of_warp[kWarpSize];
+  const int lane = threadIdx.x % kWarpSize;
+  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  value = lane < scope.threads / kWarpSize ? of_warp[lane] : Op::kIdentity;
+  value = Op::over_lanes(value, kWarpSize);
+
+#if __CUDA_ARCH__ >= 900
+  if (scope.blocks > 1) {
+    __shared__ Value of_block;
+    if (threadIdx.x == 0) of_block = value;
+    share_with_cluster();
+    value = lane < scope.blocks ? read_from_block(of_block, lane) : Op::kIdentity;
+    value = Op::over_lanes(value, kWarpSize);
+    meet_cluster();
+  }
+#endif
+  return value;
+}
+
+}  // namespace jq::cuda
