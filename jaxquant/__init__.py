@@ -1,5 +1,6 @@
 """int8 and fp8 quantisation and scaled matrix products for JAX and PyTorch."""
 
+from jaxquant import vllm_ops
 from jaxquant._fused import add_rms_norm_quantize, rms_norm_quantize, silu_mul_quantize
 from jaxquant._groups import PER_COLUMN, PER_ROW, PER_TENSOR
 from jaxquant._linear import linear
@@ -26,4 +27,5 @@ __all__ = [
     "rms_norm_quantize",
     "scaled_matmul",
     "silu_mul_quantize",
+    "vllm_ops",
 ]

@@ -10,7 +10,7 @@ from jaxquant._scales import is_number
 from jaxquant._types import Array, DTypeLike
 
 
-def _as_eps(eps: Any) -> float:
+def as_eps(eps: Any) -> float:
     if not (is_number(eps) and 0 <= eps < math.inf):
         raise ValueError(f"eps must be a finite Python number of at least 0, got {eps!r}")
     return float(eps)
@@ -43,7 +43,7 @@ def rms_norm_quantize(
     """
     check_keywords("rms_norm_quantize", as_quantize)
     framework_of("weight", weight, x=x)
-    source = Source(x, "rms_norm", None, weight, _as_eps(eps))
+    source = Source(x, "rms_norm", None, weight, as_eps(eps))
     return prepare(source, dtype, **as_quantize).run()[0]
 
 
@@ -60,5 +60,5 @@ def add_rms_norm_quantize(
     check_keywords("add_rms_norm_quantize", as_quantize)
     framework_of("residual", residual)
     framework_of("weight", weight, x=x, residual=residual)
-    source = Source(x, "add_rms_norm", residual, weight, _as_eps(eps))
+    source = Source(x, "add_rms_norm", residual, weight, as_eps(eps))
     return prepare(source, dtype, **as_quantize).run()

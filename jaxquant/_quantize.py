@@ -96,17 +96,23 @@ def _check_options(
         )
 
 
+def check_amax_limit(name: str, limit: Any) -> None:
+    if is_number(limit):
+        if not limit > 0:
+            raise ValueError(f"{name} must be positive, got {limit}")
+    elif limit is not None:
+        check_dtype(name, limit.dtype, FLOATS)
+        if math.prod(limit.shape) != 1:
+            raise ValueError(f"{name} must have one element, got shape {tuple(limit.shape)}")
+
+
 def _split_amax_limit(framework: Framework, amax_limit: Any) -> tuple[float, Array | None]:
     """A number travels with the call, and an array stays on its device."""
+    check_amax_limit("amax_limit", amax_limit)
     if amax_limit is None:
         return math.inf, None
     if is_number(amax_limit):
-        if not amax_limit > 0:
-            raise ValueError(f"amax_limit must be positive, got {amax_limit}")
         return max(float(amax_limit), _SMALLEST_NORMAL), None
-    check_dtype("amax_limit", amax_limit.dtype, FLOATS)
-    if math.prod(amax_limit.shape) != 1:
-        raise ValueError(f"amax_limit must have one element, got shape {tuple(amax_limit.shape)}")
     return math.inf, framework.astype(amax_limit.reshape(()), "float32")
 
 

@@ -1,0 +1,158 @@
+"""vLLM's scaled products, whose weights are `[K, N]`."""
+
+import math
+from typing import Any
+
+from jaxquant._frameworks import framework_of
+from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
+from jaxquant._matmul import multiply
+from jaxquant._operands import Weight, as_weight
+from jaxquant._ops.operation import check_matrix, spec_of
+from jaxquant._packed import Packed
+from jaxquant._quantized import Quantized
+from jaxquant._scales import as_scales, is_number, unless_number
+from jaxquant._types import (
+    CODES,
+    FLOATS,
+    INT8,
+    Array,
+    DTypeLike,
+    Shape,
+    ceil_div,
+    check_dtype,
+)
+
+
+def _shape_of(name: str, value: Any, dtypes: tuple[str, ...]) -> Shape:
+    if is_number(value):
+        return ()
+    framework_of(name, value)
+    check_dtype(name, value.dtype, dtypes)
+    return tuple(value.shape)
+
+
+def _is_vector(shape: Shape, size: int) -> bool:
+    return shape in ((size,), (size, 1), (1, size))
+
+
+def _per_token(name: str, value: Any, dtypes: tuple[str, ...], a: Array) -> tuple[Any, Group]:
+    """Reshapes a scale or zero point of `a` to suit its leading axes."""
+    shape = _shape_of(name, value, dtypes)
+    *leading, k = a.shape
+    m, blocks = math.prod(leading), ceil_div(k, BLOCK)
+    if math.prod(shape) == 1:
+        return value, PER_TENSOR
+    if shape in ((m,), (m, 1), (*leading, 1)):
+        return value.reshape(*leading, 1), PER_ROW
+    if dtypes == FLOATS and shape in ((m, blocks), (*leading, blocks)):
+        return value.reshape(*leading, blocks), ACTIVATION_BLOCK
+    with_blocks = f", or {(m, blocks)} with block scales" if dtypes == FLOATS else ""
+    raise ValueError(f"{name} must have one element or shape {(m, 1)}{with_blocks}, got {shape}")
+
+
+def _as_activations(name: str, a: Array, scale_a: Any, azp: Any = None) -> Quantized:
+    framework_of(name, a, scale_a=unless_number(scale_a), azp=unless_number(azp))
+    check_matrix(name, spec_of(a), CODES if azp is None else [INT8])
+    scale, group = _per_token("scale_a", scale_a, FLOATS, a)
+    if azp is not None:
+        azp, azp_group = _per_token("azp", azp, ("int32",), a)
+        group = azp_group if group == PER_TENSOR else group
+    return Quantized(a, scale, zero_point=azp, group=group)
+
+
+def _per_channel(scale_b: Any, n: int, k: int, a: Quantized) -> tuple[Any, Group]:
+    """Turns the scale of a `[K, N]` weight into that of its transpose."""
+    shape = _shape_of("scale_b", scale_b, FLOATS)
+    blocks = ceil_div(k, BLOCK), ceil_div(n, BLOCK)
+    if math.prod(shape) == 1:
+        return scale_b, PER_TENSOR
+    if shape == blocks and (a.group == ACTIVATION_BLOCK or not _is_vector(shape, n)):
+        return scale_b.T, WEIGHT_BLOCK
+    if _is_vector(shape, n):
+        return scale_b.reshape(n, 1), PER_ROW
+    raise ValueError(
+        f"scale_b must have one element, shape {(1, n)} or {(n, 1)}, or {blocks} with block "
+        f"scales; got {shape}"
+    )
+
+
+def _as_transposed_weight(name: str, b: Any, scale_b: Any, a: Quantized) -> Weight:
+    packed = as_weight(name, b) if isinstance(b, Packed) else None
+    framework_of(name, packed.values if packed else b, scale_b=unless_number(scale_b))
+    shape = packed.shape[::-1] if packed else tuple(b.shape)
+    if len(shape) != 2 or shape[0] != a.shape[-1]:
+        raise ValueError(f"{name} must be [K, N] with K = {a.shape[-1]}, got shape {shape}")
+    k, n = shape
+    dtype = check_dtype(name, b.dtype, CODES)
+    scale, group = _per_channel(scale_b, n, k, a)
+    values = packed.values if packed else b.T
+    scale, _, group = as_scales(name, values, (n, k), dtype, scale, None, group)
+    return Weight(name, (n, k), dtype, group, values, scale, None)
+
+
+def _multiply(name: str, a: Quantized, b: Weight, bias: Any, out_dtype: DTypeLike) -> Array:
+    n = b.shape[0]
+    if getattr(bias, "shape", None) == (1, n):
+        bias = bias.reshape(n)
+    return multiply(name, a, b, bias, out_dtype=out_dtype)
+
+
+def triton_scaled_mm(
+    input: Array,
+    weight: Array | Packed,
+    scale_a: Array | float,
+    scale_b: Array | float,
+    out_dtype: DTypeLike,
+    bias: Array | None = None,
+) -> Array:
+    """`cutlass_scaled_mm` under the name, and the argument names, of vLLM's Triton kernel."""
+    a = _as_activations("input", input, scale_a)
+    b = _as_transposed_weight("weight", weight, scale_b, a)
+    return _multiply("input", a, b, bias, out_dtype)
+
+
+def cutlass_scaled_mm(
+    a: Array,
+    b: Array | Packed,
+    scale_a: Array | float,
+    scale_b: Array | float,
+    out_dtype: DTypeLike,
+    bias: Array | None = None,
+) -> Array:
+    """Returns `(scale_a * a) @ (scale_b * b) + bias`, for int8 or fp8 codes.
+
+    Args:
+        a: `[..., K]`, with M rows in all.
+        b: `[K, N]` in either memory order, or the `Packed` form of its transpose.
+        scale_a: one element, `[M, 1]`, or `[M, K / 128]` with block scales.
+        scale_b: one element, `[1, N]`, `[N, 1]`, or `[K / 128, N / 128]` with block scales.
+    """
+    activations = _as_activations("a", a, scale_a)
+    weight = _as_transposed_weight("b", b, scale_b, activations)
+    return _multiply("a", activations, weight, bias, out_dtype)
+
+
+def cutlass_scaled_mm_azp(
+    a: Array,
+    b: Array | Packed,
+    scale_a: Array | float,
+    scale_b: Array | float,
+    out_dtype: DTypeLike,
+    azp_adj: Array,
+    azp: Array | int | None = None,
+    bias: Array | None = None,
+) -> Array:
+    """`cutlass_scaled_mm` for an int8 `a` with a zero point.
+
+    Args:
+        azp_adj: the N column sums of `b`, in int32. Without `azp`, the sums times the zero point.
+        azp: int32, with one element or one for each row of `a`.
+    """
+    activations = _as_activations("a", a, scale_a, 1 if azp is None else azp)
+    weight = _as_transposed_weight("b", b, scale_b, activations)
+    n = weight.shape[0]
+    framework_of("azp_adj", azp_adj, a=a)
+    if not _is_vector(shape := _shape_of("azp_adj", azp_adj, ("int32",)), n):
+        raise ValueError(f"azp_adj must have shape {(n,)} or {(1, n)}, got {shape}")
+    weight = weight._replace(sums=azp_adj.reshape(n, 1))
+    return _multiply("a", activations, weight, bias, out_dtype)

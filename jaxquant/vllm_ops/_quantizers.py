@@ -1,0 +1,158 @@
+"""vLLM's three quantisers."""
+
+import math
+import numbers
+from typing import Any
+
+from jaxquant._frameworks import framework_of
+from jaxquant._frameworks.base import Framework
+from jaxquant._frameworks.jax_adapter import JAX
+from jaxquant._fused import as_eps
+from jaxquant._groups import MAX_EXTENT, PER_ROW, PER_TENSOR, Group
+from jaxquant._quantize import Request, Source, prepare
+from jaxquant._scales import is_number, unless_number
+from jaxquant._types import FP8, INT8, Array, DTypeLike, check_dtype
+from jaxquant.vllm_ops._requests import dynamic_request, static_request
+
+
+def _as_count(name: str, value: Any, least: int) -> int:
+    if not (isinstance(value, numbers.Integral) and least <= int(value) <= MAX_EXTENT):
+        raise ValueError(f"{name} must be an integer from {least} to {MAX_EXTENT}, got {value!r}")
+    return int(value)
+
+
+def _as_passed(framework: Framework, passed: Any, stored: Array | None) -> Array:
+    """A static scale or zero point, in the shape that it came in."""
+    if stored is None:
+        return None
+    return stored.reshape(-1)[0] if is_number(passed) else framework.asarray(passed)
+
+
+def _padded_rows(num_token_padding: Any, input: Array, output: Array | None) -> int:
+    if output is not None:
+        raise ValueError("num_token_padding cannot go with output, whose shape is the input's")
+    if input.ndim != 2:
+        raise ValueError(f"num_token_padding needs an input [M, K], got {tuple(input.shape)}")
+    rows: int = input.shape[0]
+    return max(rows, _as_count("num_token_padding", num_token_padding, 0))
+
+
+def _run_into(request: Request, output: Array, *, input: Array, **reads: Any) -> Array:
+    """Returns the scale."""
+    if framework_of("input", input, output=output) is JAX:
+        raise TypeError("output is for torch only: with JAX, pass None and use the result")
+    import torch
+
+    from jaxquant._frameworks.torch_in_place import InPlaceCall
+
+    writes = {"output": output}
+    if request.scale is None:
+        rows = math.prod(input.shape[:-1]) if request.group == PER_ROW else 1
+        writes["scale"] = input.new_empty((rows, 1), dtype=torch.float32)
+    arrays = {name: unless_number(value) for name, value in reads.items()}
+    InPlaceCall(request, {"input": input, **arrays}, writes).run()
+    return writes.get("scale", request.scale)
+
+
+def scaled_fp8_quant(
+    input: Array,
+    scale: Array | float | None = None,
+    num_token_padding: int | None = None,
+    scale_ub: Array | float | None = None,
+    use_per_token_if_dynamic: bool = False,
+    output: Array | None = None,
+    group_shape: Group | None = None,
+) -> tuple[Array, Array]:
+    """Quantises `input` `[M, K]` to fp8, and returns the codes and the scale.
+
+    Args:
+        scale: a static scale. Without it the scale is computed: `[1]`, or `[M, 1]` per token.
+        num_token_padding: adds rows of zeros, with scales of zero, up to this many in all.
+        scale_ub: caps the largest magnitude that a per-token scale is made from.
+        output: a torch tensor to write the codes into.
+        group_shape: the tile that each entry of a static scale serves. Without it, a 2-D scale
+            cuts the input into equal tiles.
+    """
+    per_token = scale is None and use_per_token_if_dynamic
+    if scale_ub is not None and not per_token:
+        raise ValueError("scale_ub needs use_per_token_if_dynamic=True and no scale")
+    if scale is not None:
+        request = static_request(input, FP8, scale, group_shape=group_shape)
+    elif group_shape is not None:
+        raise ValueError("group_shape needs a static scale; see per_token_group_quant_fp8")
+    else:
+        request = dynamic_request(
+            input, FP8, PER_ROW if per_token else PER_TENSOR, scale_ub=scale_ub
+        )
+    framework = request.framework
+    rows = None if num_token_padding is None else _padded_rows(num_token_padding, input, output)
+
+    if output is None:
+        q, _ = request.run()
+        codes, stored = q.values.reshape(input.shape), q.scale
+    else:
+        codes = output
+        stored = _run_into(request, output, input=input, scale=scale, scale_ub=scale_ub)
+    if rows is not None and rows > len(codes):
+        codes = framework.pad(codes, (rows, codes.shape[1]))
+        stored = framework.pad(stored, (rows, 1)) if per_token else stored
+    if scale is not None:
+        return codes, _as_passed(framework, scale, stored)
+    return codes, stored if per_token else stored.reshape(1)
+
+
+def scaled_int8_quant(
+    input: Array,
+    scale: Array | float | None = None,
+    azp: Array | int | None = None,
+    symmetric: bool = True,
+) -> tuple[Array, Array, Array | None]:
+    """Quantises `input` `[..., K]` to int8, and returns the codes, the scale and the zero point.
+
+    Without `scale`, each token gets a scale, and with `symmetric=False` a zero point: both are
+    `[M, 1]`. A static zero point `azp` goes with `scale` and `symmetric=False`.
+    """
+    if scale is None:
+        if azp is not None:
+            raise ValueError("azp needs a scale; to have both computed, pass symmetric=False")
+        q, _ = dynamic_request(input, INT8, PER_ROW, symmetric=symmetric).run()
+        return q.values.reshape(input.shape), q.scale, q.zero_point
+
+    if symmetric != (azp is None):
+        raise ValueError(
+            "with a static scale, pass azp and symmetric=False together, or neither; got "
+            f"symmetric={symmetric!r} and {'no' if azp is None else 'an'} azp"
+        )
+    request = static_request(input, INT8, scale, azp=azp)
+    q, _ = request.run()
+    return (
+        q.values.reshape(input.shape),
+        _as_passed(request.framework, scale, q.scale),
+        _as_passed(request.framework, azp, q.zero_point),
+    )
+
+
+def per_token_group_quant_fp8(
+    x: Array,
+    group_size: int,
+    eps: float = 1e-10,
+    dtype: DTypeLike | None = None,
+    column_major_scales: bool = False,
+    use_ue8m0: bool | None = None,
+) -> tuple[Array, Array]:
+    """Quantises `x` `[..., K]` to fp8, with a scale for each `group_size` columns of each token.
+
+    Args:
+        eps: the least magnitude that a scale is made from.
+        dtype: float8_e4m3fn, if it is given.
+        column_major_scales: sets the strides of a torch scale. Its shape stays `[..., groups]`.
+        use_ue8m0: refused if true.
+    """
+    if use_ue8m0:
+        raise ValueError("use_ue8m0 is not supported: scales are float32, of any value")
+    check_dtype("dtype", FP8 if dtype is None else dtype, [FP8])
+    request = prepare(Source(x), FP8, group=(1, _as_count("group_size", group_size, 1)))
+    q, _ = request._replace(options=request.options._replace(amax_floor=as_eps(eps))).run()
+    if column_major_scales and request.framework is not JAX and x.ndim > 1:
+        return q.values, q.scale.mT.contiguous().mT
+    return q.values, q.scale
