@@ -1,0 +1,34 @@
+"""A small program that runs every native operation, for tests of what surrounds the kernels."""
+
+import numpy as np
+
+import jaxquant as jq
+
+from support import data
+
+
+def inputs(seed=0, rows=5):
+    return {
+        "x": data.floats((rows, 264), seed=seed),
+        "norm": data.floats((264,), seed=seed + 1),
+        "kernel": data.floats((264, 272), seed=seed + 2),
+        "stack": data.operand((3, 40, 136), "int8", seed=seed),
+        "limit": np.array(2 + seed, np.float32),
+        "index": np.array(seed % 3, np.int32),
+    }
+
+
+def run(x, norm, kernel, stack, limit, index):
+    """Returns a list of arrays."""
+    int8, fp8, blocks = (jq.quantize_weight(kernel, s, contract_axes=0) for s in data.SCHEMES)
+    normed, total = jq.add_rms_norm_quantize(x, x, norm, "fp8", amax_limit=limit)
+    hidden = jq.scaled_matmul(normed, fp8)
+    gated = jq.silu_mul_quantize(hidden, "int8", symmetric=False)
+    whole = jq.quantize(total, "fp8", group=jq.PER_TENSOR)
+    return [
+        jq.scaled_matmul(gated, stack, index=index),
+        jq.linear(x, int8),
+        jq.linear(x, blocks),
+        jq.linear(x, jq.pack(fp8), scale=whole.scale),
+        jq.dequantize(whole),
+    ]

@@ -1,0 +1,125 @@
+"""The native entry points check again what Python has checked."""
+
+import sys
+import threading
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import jaxquant as jq
+
+from support import data, model
+from support.checks import case
+
+
+@pytest.fixture
+def record(monkeypatch):
+    """Runs a function on tensors, and returns the bridge and the calls that were made to it."""
+    torch_bridge = pytest.importorskip("jaxquant._frameworks.torch_bridge")
+    bridge, calls = torch_bridge._BRIDGE, []
+
+    def run(*call):
+        calls.append(call)
+        bridge.run(*call)
+
+    def record(function, *args, **kwargs):
+        monkeypatch.setattr(torch_bridge, "_BRIDGE", types.SimpleNamespace(run=run))
+        function(*args, **kwargs)
+        return bridge, calls
+
+    return record
+
+
+def every_operation(**inputs):
+    model.run(**inputs)
+    codes = inputs["stack"].values[0]
+    jq.dequantize(jq.Quantized(codes.T, 1.0, zero_point=1))
+
+
+def halve(tensor, axis):
+    if tensor.ndim < -axis:
+        return tensor.new_empty(0)
+    return tensor.narrow(axis, 0, tensor.shape[axis] // 2).contiguous()
+
+
+def one_element_over_and_over(tensor):
+    return tensor.as_strided(tensor.shape, [0] * tensor.ndim) if tensor.numel() > 1 else None
+
+
+SPOILERS = {
+    "too_few_columns": lambda tensor: halve(tensor, -1),
+    "too_few_rows": lambda tensor: halve(tensor, -2),
+    "wrong_dtype": lambda tensor: tensor.new_empty(tensor.shape).bool(),
+    "no_strides": one_element_over_and_over,
+}
+# Nothing else fixes the width of these operations' first operand, so a narrower one is valid.
+FREE_WIDTH = ("scaled_matmul", "linear", "sum_rows")
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_each_buffer_of_each_operation_is_checked(on, record, spoiler):
+    bridge, calls = record(every_operation, **on.put(model.inputs()))
+    assert {name for name, _, _ in calls} == set(jq._core.xla_handlers())
+    for name, operands, options in calls:
+        for slot, tensor in enumerate(operands):
+            spoilt = None if tensor is None else SPOILERS[spoiler](tensor)
+            if spoilt is None or (
+                spoiler == "too_few_columns" and slot == 0 and name in FREE_WIDTH
+            ):
+                continue
+            with case((name, slot)), pytest.raises(ValueError, match=f"jaxquant {name}"):
+                bridge.run(name, (*operands[:slot], spoilt, *operands[slot + 1 :]), options)
+
+
+@pytest.mark.only("torch", "cpu")
+def test_malformed_calls(on, record):
+    bridge, [(name, operands, options)] = record(jq.quantize, on.put(data.floats((4, 8))), "int8")
+    for call, message in (
+        (("sort", operands, options), "unknown operation"),
+        ((name, operands[:8], options), "codes is missing"),
+        ((name, operands * 2, options), "too many operands"),
+        ((name, operands, {}), "option producer is missing"),
+        ((name, operands, options | {"rule": "int4"}), "unknown rule int4"),
+        ((name, operands, options | {"group_columns": 0}), "out of range"),
+        ((name, operands, options | {"group_columns": 2}), "one entry for each group"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            bridge.run(*call)
+    with pytest.raises(TypeError, match="no tensor"):
+        bridge.run(name, (np.ones((4, 8), np.float32), *operands[1:]), options)
+
+
+@pytest.mark.only("torch", "cuda")
+def test_operands_on_two_devices(on, record):
+    bridge, [(name, operands, options)] = record(jq.quantize, on.put(data.floats((4, 8))), "int8")
+    with pytest.raises(ValueError, match="different devices"):
+        bridge.run(name, (operands[0].cpu(), *operands[1:]), options)
+
+
+@pytest.mark.only("jax")
+def test_xla_handler_checks_its_buffers(on):
+    codes = on.put(np.ones((4, 8), np.int8))
+    for shape, present, message in (((8, 3), 0b11, "8 rows of 4"), ((8, 4), 0b01, "too many")):
+        call = jax.ffi.ffi_call("jaxquant_transpose_v1", jax.ShapeDtypeStruct(shape, "int8"))
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+            jax.block_until_ready(call(codes, present=np.int64(present)))
+
+
+@pytest.mark.only("torch", "cpu")
+def test_cpu_work_releases_the_gil(on, record):
+    bridge, [call] = record(jq.quantize, on.put(data.floats((1024, 1024))), "int8")
+    asked, answered = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: asked.wait() and answered.set())
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # the other thread can now run only if the GIL is given up
+    try:
+        thread.start()
+        asked.set()
+        ran_meanwhile = any(bridge.run(*call) or answered.is_set() for _ in range(200))
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+    assert ran_meanwhile
