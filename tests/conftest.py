@@ -39,6 +39,12 @@ def pytest_configure(config):
     ):
         config.addinivalue_line("markers", marker)
 
+    # What `--dist loadgroup` does. As a default option it would make xdist a requirement.
+    if hasattr(config, "workerinput"):
+        config.option.loadgroup = True
+    elif config.getoption("dist", None) == "load":
+        config.option.dist = "loadgroup"
+
 
 @pytest.hookimpl(trylast=True)  # so that a case's targets run in a row, and share its oracle
 def pytest_generate_tests(metafunc):
@@ -49,10 +55,10 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     # JAX never gives memory back, so one worker takes all the large cases.
     for item in items:
-        if item.get_closest_marker("large"):
+        if item.get_closest_marker("large") and hasattr(config, "workerinput"):
             item.add_marker(pytest.mark.xdist_group("large"))
 
 
