@@ -18,6 +18,13 @@ JQ_INLINE constexpr bool normalises(Producer producer) {
   return producer == Producer::kRmsNorm || producer == Producer::kAddRmsNorm;
 }
 
+// What a group's scaler is made from: a scale and zero point if it is static, and else a range.
+struct Known {
+  float scale;
+  int32_t zero_point;
+  Range range;
+};
+
 struct QuantizeParams {
   Producer producer;
   Rule rule;
@@ -51,12 +58,18 @@ struct QuantizeParams {
     if (zero_point) zero_point[group] = scaler.zero_point;
   }
 
-  // The scaler of a group whose scale, or whose range, is already in memory.
-  JQ_INLINE Scaler known_scaler(int64_t group) const {
-    if (is_static(rule)) return static_scaler(scale[group], zero_point ? zero_point[group] : 0);
-    const Range range = {given_low ? given_low[group] : 0.0f, given_high[group]};
-    return dynamic_scaler(rule, range, amax_bounds());
+  // For a group whose scale, or whose range, is already in memory.
+  JQ_INLINE Known known(int64_t group) const {
+    if (is_static(rule)) return {scale[group], zero_point ? zero_point[group] : 0};
+    return {.range = {given_low ? given_low[group] : 0.0f, given_high[group]}};
   }
+
+  JQ_INLINE Scaler scaler(const Known& known) const {
+    if (is_static(rule)) return static_scaler(known.scale, known.zero_point);
+    return dynamic_scaler(rule, known.range, amax_bounds());
+  }
+
+  JQ_INLINE Scaler known_scaler(int64_t group) const { return scaler(known(group)); }
 };
 
 struct DequantizeParams {

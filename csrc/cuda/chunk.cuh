@@ -52,6 +52,36 @@ __device__ __forceinline__ Chunk<T> round_to(const Floats& floats) {
   }
 }
 
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+
+// Calls `visit` with the widest type through which a chunk at `pointer` can be moved.
+template <class T, bool kAligned, class Visit>
+__device__ __forceinline__ void with_widest_unit(const T* pointer, Visit visit) {
+  if (kAligned || is_aligned(pointer, alignof(Chunk<T>))) {
+    visit(Chunk<T>{});
+  } else if (sizeof(T) == 4 || is_aligned(pointer, 4)) {
+    visit(uint32_t{});
+  } else {
+    visit(Bits<T>{});
+  }
+}
+
+template <class Unit, class T>
+struct Units {
+  Unit units[sizeof(Chunk<T>) / sizeof(Unit)];
+};
+
+template <class Unit, class T>
+__device__ __forceinline__ Chunk<T> load_whole(const T* source) {
+  return bit_cast<Chunk<T>>(Units<Unit, T>(*reinterpret_cast<const Units<Unit, T>*>(source)));
+}
+
+template <class Unit, class T>
+__device__ __forceinline__ void store_whole(T* target, const Chunk<T>& chunk) {
+  *reinterpret_cast<Units<Unit, T>*>(target) = bit_cast<Units<Unit, T>>(chunk);
+}
+
 // The place of a chunk in a row, of which only the columns `begin` to `end` may be touched.
 // `kAligned` promises that every chunk is aligned, and wholly inside or wholly outside.
 template <bool kAligned>
@@ -61,51 +91,49 @@ struct Window {
   __device__ bool any() const {
     return kAligned ? column < end : max(column, begin) < min(column + kChunk, end);
   }
-  __device__ bool whole() const { return kAligned || (column >= begin && column + kChunk <= end); }
+  __device__ bool whole() const { return kAligned ? any() : column >= begin && column + kChunk <= end; }
   __device__ bool has(int i) const { return column + i >= begin && column + i < end; }
 
   // Elements outside the window read as zero.
   template <class T>
   __device__ __forceinline__ Chunk<T> load(const T* row) const {
-    const T* source = row + column;
     Chunk<T> chunk = {};
-    if (!any()) return chunk;
-    if (kAligned || (whole() && is_aligned(source, alignof(Chunk<T>)))) {
-      chunk = *reinterpret_cast<const Chunk<T>*>(source);
-    } else if (whole() && is_aligned(source, 4)) {
-#pragma unroll
-      for (int i = 0; i < chunk.kWords; ++i) {
-        chunk.words[i] = reinterpret_cast<const uint32_t*>(source)[i];
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        const uint32_t bits = has(i) ? reinterpret_cast<const Bits<T>*>(source)[i] : 0;
-        chunk.words[i * sizeof(T) / 4] |= bits << (i * sizeof(T) % 4 * 8);
-      }
+    if (whole()) {
+      with_widest_unit<T, kAligned>(row + column, [&]<class Unit>(Unit) { chunk = load_whole<Unit>(row + column); });
+    } else if (any()) {
+      chunk = load_part(row);
     }
     return chunk;
   }
 
   template <class T>
   __device__ __forceinline__ void store(T* row, const Chunk<T>& chunk) const {
-    T* target = row + column;
-    if (!any()) return;
-    if (kAligned || (whole() && is_aligned(target, alignof(Chunk<T>)))) {
-      *reinterpret_cast<Chunk<T>*>(target) = chunk;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        const uint32_t bits = chunk.words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8);
-        if (has(i)) reinterpret_cast<Bits<T>*>(target)[i] = bits;
-      }
+    if (whole() && (kAligned || is_aligned(row + column, alignof(Chunk<T>)))) {
+      store_whole<Chunk<T>>(row + column, chunk);
+    } else if (any()) {
+      store_part(row, chunk);
     }
   }
 
- private:
   template <class T>
-  using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
-                                  std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+  __device__ __forceinline__ Chunk<T> load_part(const T* row) const {
+    Chunk<T> chunk = {};
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const uint32_t bits = has(i) ? reinterpret_cast<const Bits<T>*>(row + column)[i] : 0;
+      chunk.words[i * sizeof(T) / 4] |= bits << (i * sizeof(T) % 4 * 8);
+    }
+    return chunk;
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store_part(T* row, const Chunk<T>& chunk) const {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const uint32_t bits = chunk.words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8);
+      if (has(i)) reinterpret_cast<Bits<T>*>(row + column)[i] = bits;
+    }
+  }
 };
 
 // Transposes the 8 x 8 bytes that a thread holds.

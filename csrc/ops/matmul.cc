@@ -115,6 +115,8 @@ Status linear(const Call& call, const Backend& backend) {
 
   MatmulParams p{};
   Matrix activations;
+  std::string_view plan;
+  JQ_TRY(call.options.read("plan", plan));
   JQ_TRY(as_matrix("x", x, kFloats, activations));
   p.m = x->rows();
   p.k = x->columns();
@@ -125,7 +127,7 @@ Status linear(const Call& call, const Backend& backend) {
 
   const QuantizeParams quantizer = activation_quantizer(activations, p);
   if (quantizer.grouping.count) JQ_TRY(backend.quantize(quantizer));
-  return backend.matmul(p, "");
+  return backend.matmul(p, plan);
 }
 
 }  // namespace jq

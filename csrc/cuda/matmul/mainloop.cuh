@@ -12,27 +12,53 @@ namespace jq::cuda {
 // the warpgroup's operands, and `view.factors<kColumns>(scales, first_column)(i)` is the block
 // scale of sum i.
 //
-// A warpgroup waits for each of its products; the tensor cores then work for another warpgroup.
+// While a warpgroup waits for its product, the tensor cores go on to another warpgroup's. So all
+// that can be done before the wait is done there, to be ready when they come back.
 template <Math kMath, int kWidth, class Pipeline, class View>
 __device__ __forceinline__ void multiply(Pipeline& pipeline, int steps, const View& view,
-                                         SumOf<kMath> (&totals)[kWidth / 2]) {
+                                         SumOf<kMath> (&totals)[kWidth / 2], int deep = 0) {
   constexpr bool kPromotes = kMath == Math::kFp8 || kMath == Math::kFp8Block;
   // Totals and partial sums share the registers, so the widest tile is promoted in halves.
-  constexpr int kPartWidth = kWidth == 256 ? 128 : kWidth;
+  constexpr int kPartWidth = kPromotes && kWidth == 256 ? 128 : kWidth;
 
 #pragma unroll
   for (auto& total : totals) total = 0;
 
+  if constexpr (!kPromotes) {
+    if constexpr (kMath == Math::kFp8Fast) {  // TUNING
+      int previous = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, pipeline.advance()) {
+      for (int step = 0; step < steps; ++step, pipeline.advance()) {
+        pipeline.wait_until_filled();
+        start_product(cute::cast_smem_ptr_to_uint(view.rows(pipeline.tiles())), cute::cast_smem_ptr_to_uint(view.columns(pipeline.tiles())), totals, true);
+        cute::warpgroup_wait<1>();
+        if (step) pipeline.release(previous);
+        previous = pipeline.stage();
+      }
+      wait_for_product(totals);
+      if (steps) pipeline.release(previous);
+      return;
+    }
+  }
+
+  bool filled = false;
+#pragma unroll 1
+  for (; steps > 0; --steps) {
+    const int stage = pipeline.stage();
     const uint32_t rows = cute::cast_smem_ptr_to_uint(view.rows(pipeline.tiles()));
     const uint32_t columns = cute::cast_smem_ptr_to_uint(view.columns(pipeline.tiles()));
-    pipeline.wait_until_filled();
+    if (!filled) pipeline.wait_until_filled();
+
+    const auto end_step = [&](auto& sums) {
+      pipeline.advance();
+      filled = pipeline.is_filled();
+      wait_for_product(sums);
+      pipeline.release(stage);
+    };
 
     if constexpr (!kPromotes) {
       start_product(rows, columns, totals, true);
-      wait_for_product(totals);
-      pipeline.release();
+      end_step(totals);
     } else {
 #pragma unroll
       for (int first = 0; first < kWidth; first += kPartWidth) {
@@ -45,8 +71,7 @@ __device__ __forceinline__ void multiply(Pipeline& pipeline, int steps, const Vi
             return [](int) { return 1.0f; };
           }
         }();
-        wait_for_product(partial);
-        if (first + kPartWidth == kWidth) pipeline.release();
+        first + kPartWidth == kWidth ? end_step(partial) : wait_for_product(partial);
 #pragma unroll
         for (int i = 0; i < kPartWidth / 2; ++i) totals[first / 2 + i] += partial[i] * factor(i);
       }

@@ -25,25 +25,31 @@ inline bool tma_can_store(const MatmulParams& p) {
 
 class OutputStage {
  public:
-  // Without a `map`, the warp writes each slab out itself.
-  __device__ OutputStage(Slab* slabs, int count, const CUtensorMap* map)
-      : slabs_(slabs), count_(count), map_(map) {}
+  __device__ OutputStage(Slab* slabs, int count) : slabs_(slabs), count_(count) {}
 
   // `values` are in the order of wgmma's sums.
-  __device__ __forceinline__ void store(const MatmulParams& p, int row, int column,
-                                        const float (&values)[Slab::kValues]) {
+  template <class T>
+  __device__ __forceinline__ void store_by_tma(const CUtensorMap& map, int row, int column,
+                                               const float (&values)[Slab::kValues]) {
     Slab& slab = slabs_[next_];
     next_ = next_ + 1 == count_ ? 0 : next_ + 1;
     wait_for_free_slab();
-    p.out.dtype == DType::kFloat16 ? fill<half>(slab, values) : fill<bfloat16>(slab, values);
+    fill<T>(slab, values);
     cute::tma_store_fence();
     __syncwarp();
-    if (!map_) {
-      copy_out(p, slab, row, column);
-    } else if (lane() == 0) {
-      cute::SM90_TMA_STORE_3D::copy(map_, &slab, column, row, 0);
+    if (cute::elect_one_sync()) {
+      cute::SM90_TMA_STORE_3D::copy(&map, &slab, column, row, 0);
       cute::tma_store_arrive();
     }
+  }
+
+  // For rows that TMA cannot address: the warp writes each of them as one run.
+  __device__ __forceinline__ void store_by_hand(const MatmulParams& p, int row, int column,
+                                                const float (&values)[Slab::kValues]) {
+    __syncwarp();
+    p.out.dtype == DType::kFloat16 ? fill<half>(*slabs_, values) : fill<bfloat16>(*slabs_, values);
+    __syncwarp();
+    copy_out(p, *slabs_, row, column);
   }
 
   // Shared memory must outlive the copies that read it.
@@ -53,12 +59,7 @@ class OutputStage {
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
 
   __device__ void wait_for_free_slab() const {
-    switch (count_) {
-      case 1: cute::tma_store_wait<0>(); break;
-      case 2: cute::tma_store_wait<1>(); break;
-      case 3: cute::tma_store_wait<2>(); break;
-      default: cute::tma_store_wait<3>();
-    }
+    count_ == 1 ? cute::tma_store_wait<0>() : cute::tma_store_wait<1>();
     __syncwarp();
   }
 
@@ -83,7 +84,6 @@ class OutputStage {
 
   Slab* slabs_;
   int count_;
-  const CUtensorMap* map_;
   int next_ = 0;
 };
 

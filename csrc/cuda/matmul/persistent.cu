@@ -58,7 +58,7 @@ struct Persistent {
 
   // Shared memory holds the tiles, the slabs, the terms and the pipeline's controls.
   static int shared_bytes(int stages, int slabs) {
-    return stages * Pipe::kStageBytes + slabs * kConsumerWarps * sizeof(Slab) + sizeof(Terms);
+    return stages * sizeof(typename Pipe::Tiles) + slabs * kConsumerWarps * sizeof(Slab) + sizeof(Terms) + sizeof(typename Pipe::Control);
   }
 
   struct View {
@@ -91,11 +91,12 @@ struct Persistent {
     const int matrix = p.stack.read(), mapped_matrix = p.b_matrix_stride ? matrix : 0;
     const int own_half = cute::block_rank_in_cluster() * (kN / 2);
     for_each_tile<kN>(p, plan, [&](Tile tile) {
+#pragma unroll 1
       for (int k = 0; k < int(p.k); k += kTileDepth, pipeline.advance()) {
         pipeline.wait_until_released();
         if (cute::elect_one_sync()) {
           auto& tiles = pipeline.tiles();
-          uint64_t* filled = pipeline.expect(sizeof(tiles));
+          uint64_t* filled = pipeline.barrier();
           if (plan.cluster == 1) {
             cute::SM90_TMA_LOAD_3D::copy(&maps.b, filled, weight_hint, tiles.b, k, tile.column, mapped_matrix);
           } else {
@@ -104,7 +105,8 @@ struct Persistent {
           }
           cute::SM90_TMA_LOAD_3D::copy(&maps.a, filled, kHint, tiles.a, k, tile.row, 0);
         }
-        if (kBlockScaled) pipeline.load_scales(p, tile.row, tile.column, matrix, k / kTileDepth);
+        pipeline.load_scales(p, tile.row, tile.column, matrix, k / kTileDepth, 0, ceil_div(int(p.k), kTileDepth));
+        pipeline.commit(sizeof(typename Pipe::Tiles));
       }
     });
   }
@@ -125,67 +127,87 @@ struct Persistent {
     });
   }
 
-  // Turns the sums of one slab, whose first column in this thread is `column`, into floats.
-  __device__ __forceinline__ static void to_floats(const MatmulParams& p, const SumOf<kMath>* sums,
-                                                   const RowTerms (&rows)[2], int column,
-                                                   float (&values)[Slab::kValues]) {
-    if (kMath == Math::kInt8 && p.a_zero_point.data) {
-      const int matrix = p.stack.read();
+  // Finishes a thread's sums, and hands them to `store(first_column, values)` a slab at a time.
+  template <class Store>
+  __device__ __forceinline__ static void finish_tile(const RowTerms (&rows)[2], const Terms& terms,
+                                                     const float (&sums)[kN / 2], Store store) {
+    struct alignas(16) Neighbours {
+      ColumnTerms terms[2];
+    };
+    const auto* columns = reinterpret_cast<const Neighbours*>(terms.columns) + threadIdx.x % 4;
 #pragma unroll
-      for (int i = 0; i < Slab::kValues; ++i) {
-        const int32_t sum_of_b = column_sum(p, column + i / 4 * 8 + i % 2, matrix);
-        values[i] = remove_zero_point(sums[i], rows[i / 2 % 2], sum_of_b);
-      }
-    } else {
+    for (int first = 0; first < kN; first += Slab::kColumns) {
+      float values[Slab::kValues];
 #pragma unroll
-      for (int i = 0; i < Slab::kValues; ++i) {
-        values[i] = kMath == Math::kInt8 ? float(int32_t(sums[i])) : float(sums[i]);
+      for (int i = 0; i < Slab::kValues; i += 4) {
+        const Neighbours both = columns[first / 2 + i];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          values[i + j] = finish(sums[first / 2 + i + j], rows[j / 2], both.terms[j % 2]);
+        }
       }
+      store(first, values);
     }
   }
 
+  // Each way out is one straight run of code, chosen once for the tile.
+  __device__ __forceinline__ static void store_tile(const MatmulParams& p, Tile tile, int warp,
+                                                    SumOf<kMath> (&totals)[kN / 2], const RowTerms (&rows)[2],
+                                                    const Terms& terms, OutputStage& output, const CUtensorMap* map) {
+    const int lane = threadIdx.x % kWarpSize, row = tile.row + warp * Slab::kRows;
+    const auto column_of = [&](int i) { return tile.column + i / 4 * 8 + lane % 4 * 2 + i % 2; };
+    float sums[kN / 2];
+    if (kMath == Math::kInt8 && p.a_zero_point.data) {
+      const int32_t* column_sums = p.b_sums.at(0, p.stack.read());
+      const int stride = p.b_sums.row_stride;
+#pragma unroll
+      for (int i = 0; i < kN / 2; ++i) {
+        const int32_t column_sum = column_sums[min(column_of(i), int(p.n) - 1) * stride];
+        sums[i] = remove_zero_point(totals[i], rows[i / 2 % 2], column_sum);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kN / 2; ++i) sums[i] = kMath == Math::kInt8 ? float(int32_t(totals[i])) : totals[i];
+    }
+    const auto by_tma = [&]<class T>(T) {
+      finish_tile(rows, terms, sums, [&](int first, const auto& values) {
+        output.store_by_tma<T>(*map, row, tile.column + first, values);
+      });
+    };
+    if (map && p.out.dtype == DType::kBfloat16) return by_tma(bfloat16{});
+    if (map) return by_tma(half{});
+    finish_tile(rows, terms, sums, [&](int first, const auto& values) {
+      if (p.out.dtype != DType::kFloat32) return output.store_by_hand(p, row, tile.column + first, values);
+#pragma unroll
+      for (int i = 0; i < Slab::kValues; i += 2) {
+        store_float_pair(p, row + lane / 4 + i / 2 % 2 * 8, first + column_of(i), {values[i], values[i + 1]});
+      }
+    });
+  }
+
   __device__ static void consume(const MatmulParams& p, const Plan& plan, int warp, Pipe& pipeline,
-                                 Terms& terms, OutputStage output) {
-    const int lane = threadIdx.x % kWarpSize;
-    const View view = {warp / 4, warp * Slab::kRows + lane / 4};
+                                 Terms& terms, OutputStage& output, const CUtensorMap* map) {
+    const View view = {warp / 4, warp * Slab::kRows + int(threadIdx.x) % kWarpSize / 4};
     uint32_t phase = 1;
+    int stamp = 1;
+    if (plan.late && warp >= 4) __nanosleep(plan.late);  // TUNING
     for_each_tile<kN>(p, plan, [&](Tile tile) {
+      STAMP(stamp); ++stamp;
       RowTerms rows[2];
       if (!kBlockScaled) {
         rows[0] = row_terms(p, tile.row + view.row);
         rows[1] = row_terms(p, tile.row + view.row + 8);
       }
       SumOf<kMath> totals[kN / 2];
-      multiply<kMath, kN>(pipeline, ceil_div(int(p.k), kTileDepth), view, totals);
-
+      multiply<kMath, kN>(pipeline, ceil_div(int(p.k), kTileDepth), view, totals, plan.widen);
+      STAMP(stamp); ++stamp;
       terms.filled.wait(phase ^= 1);
-#pragma unroll
-      for (int first = 0; first < kN; first += Slab::kColumns) {
-        const int column = first + lane % 4 * 2;
-        float values[Slab::kValues];
-        to_floats(p, totals + first / 2, rows, tile.column + column, values);
-#pragma unroll
-        for (int i = 0; i < Slab::kValues; i += 4) {
-          struct alignas(16) Neighbours {
-            ColumnTerms terms[2];
-          };
-          const Neighbours both = reinterpret_cast<const Neighbours&>(terms.columns[column + 2 * i]);
-#pragma unroll
-          for (int j = 0; j < 4; ++j) values[i + j] = finish(values[i + j], rows[j / 2], both.terms[j % 2]);
-        }
-        if (p.out.dtype != DType::kFloat32) {
-          output.store(p, tile.row + warp * Slab::kRows, tile.column + first, values);
-          continue;
-        }
-#pragma unroll
-        for (int i = 0; i < Slab::kValues; i += 2) {
-          store_float_pair(p, tile.row + view.row + i / 2 % 2 * 8, tile.column + column + i / 4 * 8,
-                           {values[i], values[i + 1]});
-        }
-      }
+      store_tile(p, tile, warp, totals, rows, terms, output, map);
       terms.released.arrive();
+      STAMP(stamp); ++stamp;
     });
     output.drain();
+    STAMP(stamp);
   }
 };
 
@@ -199,14 +221,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto* tiles = reinterpret_cast<typename Pipe::Tiles*>(shared);
   auto* slabs = reinterpret_cast<Slab*>(tiles + plan.stages);
   auto& terms = *reinterpret_cast<typename P::Terms*>(slabs + plan.slabs * kConsumerWarps);
-  Pipe pipeline(tiles, reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, plan.cluster);
+  Pipe pipeline(tiles, *reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, plan.cluster);
   const int warp = uniform_warp_index();
+  STAMP(0);
 
   if (threadIdx.x == 0) {
     terms.filled.init(kTermLoaders);
     terms.released.init(kConsumerWarps * kWarpSize);
+    pipeline.initialise(kConsumerWarps);
   }
-  if (warp == 0) pipeline.initialise(kConsumerWarps);
   if (warp == 1 && cute::elect_one_sync()) {
     cute::prefetch_tma_descriptor(&maps.operands.a);
     cute::prefetch_tma_descriptor(&maps.operands.b);
@@ -222,8 +245,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (threadIdx.x >= kThreads - kTermLoaders) P::load_terms(p, plan, terms);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    const OutputStage output(slabs + warp * plan.slabs, plan.slabs, tma_stores ? &maps.out : nullptr);
-    P::consume(p, plan, warp, pipeline, terms, output);
+    OutputStage output(slabs + warp * plan.slabs, plan.slabs);
+    P::consume(p, plan, warp, pipeline, terms, output, tma_stores ? &maps.out : nullptr);
   }
   meet_cluster();
 }
@@ -232,8 +255,8 @@ template <Math kMath, int kN>
 Status run(const MatmulParams& p, Plan plan, const Queue& queue) {
   using P = Persistent<kMath, kN>;
   const int spare_bytes = queue.device.shared_bytes - P::shared_bytes(plan.stages, 0);
-  if (!plan.slabs) plan.slabs = std::min<int>(kN / Slab::kColumns, spare_bytes / int(kConsumerWarps * sizeof(Slab)));
-  JQ_REQUIRE(plan.slabs >= 1 && P::shared_bytes(plan.stages, plan.slabs) <= queue.device.shared_bytes, "the plan has too many stages");
+  if (!plan.slabs) plan.slabs = std::min<int>(2, spare_bytes / int(kConsumerWarps * sizeof(Slab)));
+  JQ_REQUIRE(plan.slabs >= 1 && plan.stages <= P::Pipe::kMaxStages && P::shared_bytes(plan.stages, plan.slabs) <= queue.device.shared_bytes, "the plan has too many stages");
 
   Maps maps = {};
   JQ_TRY(map_operands(p, kM, kN / plan.cluster, maps.operands, plan.promo));

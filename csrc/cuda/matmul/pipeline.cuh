@@ -11,50 +11,93 @@
 
 namespace jq::cuda {
 
+// TUNING
+#define STAMP(i) do { if (plan.hint == 7 && threadIdx.x == 0 && (i) < 16) { long long* d = (long long*)p.a_scratch.data + (blockIdx.x * 16 + (i)) * 2; long long g; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(g)); d[0] = clock64(); d[1] = g; } } while (0)
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 inline constexpr int kSwizzleAlignment = 1024;
 inline constexpr int kScaleSpan = 64;  // a tile starts at a multiple of this many rows of `b`
 
-// A stage holds one step of K for `kM` rows of `a` and `kN` rows of `b`, with any block scales.
-// Each thread keeps its own position in the ring.
+// The block scales of the steps in flight. They are fetched for several steps at a time, because a
+// row's scales lie together: one step alone would touch a cache line for every row.
+template <int kM, int kN>
+class ScaleRing {
+ public:
+  static constexpr int kBatch = 8, kSlots = 16;
+  static constexpr int kMaxStages = kSlots - kBatch;
+
+  struct alignas(16) Scales {
+    float a[kM];
+    float b[4];
+  };
+  static_assert(kN / kScaleSpan <= 4);
+
+  __device__ const Scales& at(unsigned position) const { return slots_[position % kSlots]; }
+
+  // By a whole warp. Rows past the edge keep old scales; their results are never stored.
+  __device__ void start_load(const MatmulParams& p, int a_row, int b_row, int matrix, int first_step,
+                             int end_step, unsigned position) {
+    using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS<float>;
+    const int lane = threadIdx.x % kWarpSize, step = first_step + lane % kBatch;
+    if (step >= end_step) return;
+    Scales& scales = slots_[(position + lane % kBatch) % kSlots];
+    const int rows = min(kM, int(p.m) - a_row);
+    const float* source = p.a_scale.at(a_row + lane / kBatch) + step;
+#pragma unroll 4
+    for (int row = lane / kBatch; row < rows; row += kWarpSize / kBatch) {
+      Copy::copy(*source, scales.a[row]);
+      source += kWarpSize / kBatch * p.a_scale.row_stride;
+    }
+    if (const int span = lane / kBatch; span < kN / kScaleSpan) {
+      const int block = min(b_row + span * kScaleSpan, int(p.n) - 1) / kScaleBlock;
+      Copy::copy(p.b_scale.at(block, matrix)[step], scales.b[span]);
+    }
+  }
+
+ private:
+  Scales slots_[kSlots];
+};
+
+// A stage holds one step of K for `kM` rows of `a` and `kN` rows of `b`. Each thread keeps its own
+// position in the ring.
 template <int kM, int kN, bool kBlockScaled>
 class Pipeline {
  public:
+  using Ring = ScaleRing<kM, kN>;
+  using Scales = typename Ring::Scales;
+  static constexpr int kMaxStages = kBlockScaled ? Ring::kMaxStages : 16;
+
   struct alignas(kSwizzleAlignment) Tiles {
     uint8_t a[kM][kTileDepth];
     uint8_t b[kN][kTileDepth];
   };
 
-  struct alignas(8) Scales {
-    float a[kBlockScaled ? kM : 1];
-    float b[kBlockScaled ? kN / kScaleSpan : 1];
+  struct alignas(16) Control {
+    Barrier filled[kMaxStages], released[kMaxStages];
+    std::conditional_t<kBlockScaled, Ring, char> scales;
   };
-
-  struct Control {
-    Barrier filled, released;
-    Scales scales;
-  };
-
-  static constexpr int kStageBytes = sizeof(Tiles) + sizeof(Control);
 
   // `sharers` is the number of blocks in the cluster that write into each other's stages.
-  __device__ Pipeline(Tiles* tiles, Control* controls, int stages, int sharers)
-      : tiles_(tiles), controls_(controls), stages_(stages), sharers_(sharers) {}
+  __device__ Pipeline(Tiles* tiles, Control& control, int stages, int sharers)
+      : tiles_(tiles), control_(control), stages_(stages), sharers_(sharers) {}
 
-  // By one warp, before a barrier over all the sharers.
+  // By one thread, before a barrier over all the sharers.
   __device__ void initialise(int consumer_warps) const {
-    for (int stage = lane(); stage < stages_; stage += kWarpSize) {
-      controls_[stage].filled.init(kBlockScaled ? 1 + kWarpSize : 1);
-      controls_[stage].released.init(consumer_warps * sharers_);
+#pragma unroll 1
+    for (int stage = 0; stage < stages_; ++stage) {
+      control_.filled[stage].init(1);
+      control_.released[stage].init(consumer_warps * sharers_);
     }
     cutlass::arch::fence_barrier_init();
   }
 
   __device__ Tiles& tiles() const { return tiles_[stage_]; }
-  __device__ const Scales& scales() const { return control().scales; }
+  __device__ Tiles& tiles(int stage) const { return tiles_[stage]; }
+  __device__ const Scales& scales() const { return control_.scales.at(position_); }
+  __device__ int stage() const { return stage_; }
 
   __device__ void advance() {
+    ++position_;
     if (++stage_ == stages_) {
       stage_ = 0;
       phase_ ^= 1;
@@ -63,52 +106,47 @@ class Pipeline {
 
   // The loading warp's side.
 
-  __device__ void wait_until_released() const { control().released.wait(phase_ ^ 1); }
+  __device__ void wait_until_released() const { control_.released[stage_].wait(phase_ ^ 1); }
 
-  // By one lane. Returns the barrier that the copies report to.
-  __device__ uint64_t* expect(int bytes) const {
-    control().filled.arrive_and_expect_tx(bytes);
-    return reinterpret_cast<uint64_t*>(&control().filled);
+  // The barrier that copies into a stage report to.
+  __device__ uint64_t* barrier(int stage) const { return reinterpret_cast<uint64_t*>(&control_.filled[stage]); }
+  __device__ uint64_t* barrier() const { return barrier(stage_); }
+
+  // By every lane, at each `step` from `first_step` to `end_step`, before `commit`.
+  __device__ void load_scales(const MatmulParams& p, int a_row, int b_row, int matrix, int step,
+                              int first_step, int end_step) const {
+    if constexpr (kBlockScaled) {
+      if ((step - first_step) % Ring::kBatch) return;
+      control_.scales.start_load(p, a_row, b_row, matrix, step, end_step, position_);
+      cutlass::arch::cpasync_barrier_arrive(barrier());
+      __syncwarp();
+    }
   }
 
-  // By every lane. A row past the edge repeats the last one; its results are never stored.
-  __device__ void load_scales(const MatmulParams& p, int a_row, int b_row, int matrix, int step) const {
-    using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS<float>;
-    Scales& scales = control().scales;
-#pragma unroll
-    for (int first = 0; first < kM; first += kWarpSize) {
-      const int i = first + lane();
-      if (i < kM) Copy::copy(p.a_scale.at(min(a_row + i, int(p.m) - 1))[step], scales.a[i]);
-    }
-    if (lane() < kN / kScaleSpan) {
-      const int block = min(b_row + lane() * kScaleSpan, int(p.n) - 1) / kScaleBlock;
-      Copy::copy(p.b_scale.at(block, matrix)[step], scales.b[lane()]);
-    }
-    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&control().filled));
+  // The stage is full once this many bytes of tiles, and its scales, have landed.
+  __device__ void commit(int bytes) const {
+    if (cute::elect_one_sync()) control_.filled[stage_].arrive_and_expect_tx(bytes);
   }
 
   // The multiplying warps' side.
 
-  __device__ void wait_until_filled() const { control().filled.wait(phase_); }
+  __device__ bool is_filled() const { return control_.filled[stage_].test_wait(phase_); }
+  __device__ void wait_until_filled() const { control_.filled[stage_].wait(phase_); }
 
-  __device__ void release() const {
+  __device__ void release(int stage) const {
     if (kBlockScaled) __syncwarp();  // every lane has read its scales
-    if (sharers_ > 1) {
-      control().released.arrive(lane(), lane() < sharers_);
-    } else if (lane() == 0) {
-      control().released.arrive();
-    }
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t block = sharers_ > 1 ? lane : cute::block_rank_in_cluster();
+    control_.released[stage].arrive(block, lane < sharers_);
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ Control& control() const { return controls_[stage_]; }
-
   Tiles* tiles_;
-  Control* controls_;
+  Control& control_;
   int stages_, sharers_;
   int stage_ = 0;
   uint32_t phase_ = 0;
+  unsigned position_ = 0;
 };
 
 // The warp's index, in a form that the compiler knows to be the same in every lane.

@@ -32,7 +32,7 @@ struct Plan {
   int stages = 0;    // of the pipeline in shared memory
   int prefetch = 0;  // steps of the weight fetched into L2 while the previous kernel runs
   int widen = 0;     // whether the portable kernel multiplies fp8 as float16
-  int slabs = 0, band = 16, promo = 256, hint = 1, late = 0;  // TUNING
+  int slabs = 0, band = 16, promo = 128, hint = 1, late = 0;  // TUNING
 };
 
 Plan choose_plan(const MatmulParams& params, const Device& device);

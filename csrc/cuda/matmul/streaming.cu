@@ -13,8 +13,6 @@
 namespace jq::cuda {
 namespace {
 
-constexpr int kMaxStages = 24;
-
 template <Math kMath, int kTokens, int kChannels>
 struct Streaming {
   static constexpr bool kBlockScaled = kMath == Math::kFp8Block;
@@ -26,7 +24,7 @@ struct Streaming {
   // Takes the place of the stages after the main loop. The padding spreads stores over the banks.
   using Partials = Sum[kTokens][kChannels + 4];
 
-  struct Terms {
+  struct alignas(16) Terms {
     RowTerms token[kTokens];
     ColumnTerms channel[kChannels];
     int32_t channel_sum[kChannels];
@@ -39,7 +37,7 @@ struct Streaming {
   }
 
   static int shared_bytes(int stages) {
-    return tile_bytes(stages) + sizeof(Terms) + stages * sizeof(typename Pipe::Control);
+    return tile_bytes(stages) + sizeof(Terms) + sizeof(typename Pipe::Control);
   }
 
   struct Work {
@@ -78,22 +76,30 @@ struct Streaming {
     }
   };
 
+  __device__ static void load_weight(const OperandMaps& maps, const Work& work, int step, int matrix,
+                                     const Pipe& pipeline, int stage) {
+    constexpr auto kReadOnce = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
+    cute::SM90_TMA_LOAD_3D::copy(&maps.b, pipeline.barrier(stage), kReadOnce, pipeline.tiles(stage).b,
+                                 step * kTileDepth, work.channel, matrix);
+  }
+
+  // The weight tiles of the first `head_start` steps are already on their way.
   __device__ static void load(const MatmulParams& p, const OperandMaps& maps, const Work& work,
-                              Pipe& pipeline, int hint) {
-    const int matrix = p.stack.read();
+                              Pipe& pipeline, int head_start) {
+    constexpr auto kShared = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    const int matrix = p.stack.read(), mapped_matrix = p.b_matrix_stride ? matrix : 0;
     const int bytes = (min(int(p.m), kTokens) + kChannels) * kTileDepth;
-    const auto weight_hint = uint64_t(hint ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
+    const int end_step = work.first_step + work.steps;
+#pragma unroll 1
+    for (int step = work.first_step; step < end_step; ++step, pipeline.advance()) {
       pipeline.wait_until_released();
       if (cute::elect_one_sync()) {
-        uint64_t* filled = pipeline.expect(bytes);
-        cute::SM90_TMA_LOAD_3D::copy(&maps.b, filled, weight_hint, pipeline.tiles().b,
-                                     step * kTileDepth, work.channel, p.b_matrix_stride ? matrix : 0);
-        cute::SM90_TMA_LOAD_3D::copy(&maps.a, filled, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                     pipeline.tiles().a, step * kTileDepth, work.token, 0);
+        if (step >= work.first_step + head_start) load_weight(maps, work, step, mapped_matrix, pipeline, pipeline.stage());
+        cute::SM90_TMA_LOAD_3D::copy(&maps.a, pipeline.barrier(), kShared, pipeline.tiles().a,
+                                     step * kTileDepth, work.token, 0);
       }
-      if (kBlockScaled) pipeline.load_scales(p, work.token, work.channel, matrix, step);
-      pipeline.advance();
+      pipeline.load_scales(p, work.token, work.channel, matrix, step, work.first_step, end_step);
+      pipeline.commit(bytes);
     }
   }
 
@@ -118,82 +124,103 @@ struct Streaming {
 
   // A thread takes four channels. The tokens are dealt round the blocks, and then round threads.
   __device__ static void add_and_store(const MatmulParams& p, const Work& work, int splits,
-                                       Partials& partials, const Terms& terms) {
+                                       const Partials& partials, const Terms& terms) {
     struct alignas(16) Quad {
       Sum sums[4];
     };
     constexpr int kQuads = kChannels / 4;
+    constexpr int kInFlight = kTokens >= 128 ? 8 : kTokens >= 64 ? 4 : kTokens / 16;  // tokens
     const int channel = threadIdx.x % kQuads * 4;
-    const int tokens = min(kTokens, int(p.m) - work.token);
+    const int tokens = min(kTokens, int(p.m) - work.token), stride = kConsumers / kQuads * splits;
+    ColumnTerms columns[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) columns[i] = terms.channel[channel + i];
+
+#pragma unroll 1
+    for (int first = work.rank + threadIdx.x / kQuads * splits; first < tokens; first += kInFlight * stride) {
+      Quad totals[kInFlight] = {};
 #pragma unroll 2
-    for (int token = work.rank + threadIdx.x / kQuads * splits; token < tokens;
-         token += kConsumers / kQuads * splits) {
-      const auto& own = reinterpret_cast<const Quad&>(partials[token][channel]);
-      Quad parts[kMaxCluster] = {};
+      for (int rank = 0; rank < splits; ++rank) {
 #pragma unroll
-      for (int rank = 0; rank < kMaxCluster; ++rank) {
-        if (rank < splits) parts[rank] = read_from_block(own, rank);
+        for (int t = 0; t < kInFlight; ++t) {
+          const int token = first + t * stride;
+          const Quad part = token < tokens ? read_from_block(reinterpret_cast<const Quad&>(partials[token][channel]), rank) : Quad{};
+#pragma unroll
+          for (int i = 0; i < 4; ++i) totals[t].sums[i] += part.sums[i];
+        }
       }
-      float out[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        Sum sum = parts[0].sums[i];
+      for (int t = 0; t < kInFlight; ++t) {
+        const int token = first + t * stride;
+        if (token >= tokens) break;
+        const RowTerms row = terms.token[token];
+        float out[4];
 #pragma unroll
-        for (int rank = 1; rank < kMaxCluster; ++rank) sum += parts[rank].sums[i];
-        const float value = kMath == Math::kInt8
-                                ? remove_zero_point(sum, terms.token[token], terms.channel_sum[channel + i])
-                                : sum;
-        out[i] = finish(value, terms.token[token], terms.channel[channel + i]);
+        for (int i = 0; i < 4; ++i) {
+          const Sum sum = totals[t].sums[i];
+          out[i] = finish(kMath == Math::kInt8 ? remove_zero_point(sum, row, terms.channel_sum[channel + i]) : sum, row, columns[i]);
+        }
+        store_quad(p, work.token + token, work.channel + channel, {out[0], out[1], out[2], out[3]});
       }
-      store_pair(p, work.token + token, work.channel + channel, {out[0], out[1]});
-      store_pair(p, work.token + token, work.channel + channel + 2, {out[2], out[3]});
     }
   }
 };
 
 template <Math kMath, int kTokens, int kChannels>
 __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads)
-    streaming_kernel(const __grid_constant__ OperandMaps maps, const MatmulParams p, const Plan plan) {
+    streaming_kernel(const __grid_constant__ OperandMaps maps, const __grid_constant__ MatmulParams p, const Plan plan) {
   using S = Streaming<kMath, kTokens, kChannels>;
   using Pipe = typename S::Pipe;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
   auto& partials = *reinterpret_cast<typename S::Partials*>(shared);
   auto& terms = *reinterpret_cast<typename S::Terms*>(shared + S::tile_bytes(plan.stages));
   Pipe pipeline(reinterpret_cast<typename Pipe::Tiles*>(shared),
-                reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, 1);
+                *reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, 1);
+  STAMP(0);
   const typename S::Work work(p, plan.cluster);
   const int warp = uniform_warp_index();
-  const bool loads = warp == S::kConsumers / kWarpSize;
 
-  if (warp == 0) pipeline.initialise(S::kConsumers / kWarpSize);
-  if (loads && cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(&maps.a);
-    cute::prefetch_tma_descriptor(&maps.b);
-    // A prefetch is safe even while the previous kernel writes the weight, or its index: L2 stays
-    // coherent, and any index is clamped.
-    const int matrix = p.b_matrix_stride ? p.stack.read() : 0;
-    for (int i = 0; i < min(plan.prefetch, work.steps); ++i) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&maps.b, (work.first_step + i) * kTileDepth, work.channel, matrix);
+  if (warp == S::kConsumers / kWarpSize) {
+    const int head_start = plan.prefetch == 99 ? min(plan.stages, work.steps) : 0;
+    if (cute::elect_one_sync()) {
+      cute::prefetch_tma_descriptor(&maps.b);
+      cute::prefetch_tma_descriptor(&maps.a);
+      pipeline.initialise(S::kConsumers / kWarpSize);
+      const int matrix = p.b_matrix_stride ? p.stack.read() : 0;
+#pragma unroll 1
+      for (int i = 0; i < head_start; ++i) S::load_weight(maps, work, work.first_step + i, matrix, pipeline, i);
+      if (plan.prefetch != 99) {
+#pragma unroll 1
+        for (int i = 0; i < min(plan.prefetch, work.steps); ++i) {
+          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&maps.b, (work.first_step + i) * kTileDepth, work.channel, matrix);
+        }
+      }
     }
-  }
-  __syncthreads();
-  wait_for_previous_kernel();
-  if (!plan.late) let_next_kernel_start();
-
-  if (loads) {
-    S::load(p, maps, work, pipeline, plan.hint);
+    __syncwarp();
+    cutlass::arch::NamedBarrier::arrive(S::kThreads, 1);
+    wait_for_previous_kernel();
+    if (!plan.late) let_next_kernel_start();
+    S::load(p, maps, work, pipeline, head_start);
     let_next_kernel_start();
   } else {
     let_next_kernel_start();
+    cutlass::arch::NamedBarrier::sync(S::kThreads, 1);
+    wait_for_previous_kernel();
+    STAMP(1);
     S::load_terms(p, work, terms);
+    STAMP(2);
     typename S::Sum totals[kTokens / 2];
     multiply<kMath, kTokens>(pipeline, work.steps, typename S::View{warp / 4}, totals);
+    STAMP(3);
     cutlass::arch::NamedBarrier::sync(S::kConsumers, 0);  // no warp still reads a stage
     S::publish(totals, partials);
   }
   share_with_cluster();
-  if (!loads) S::add_and_store(p, work, plan.cluster, partials, terms);
+  STAMP(4);
+  if (warp < S::kConsumers / kWarpSize) S::add_and_store(p, work, plan.cluster, partials, terms);
+  STAMP(5);
   meet_cluster();
+  STAMP(6);
 }
 
 template <Math kMath, int kTokens, int kChannels>
@@ -204,7 +231,7 @@ Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   JQ_TRY(map_operands(p, std::min<int64_t>(p.m, kTokens), kChannels, maps, plan.promo));
   const int64_t tiles = ceil_div<int64_t>(p.m, kTokens) * ceil_div<int64_t>(p.n, kChannels);
   const Grid grid = {tiles * plan.cluster, S::kThreads, S::shared_bytes(plan.stages), plan.cluster};
-  JQ_REQUIRE(grid.shared_bytes <= queue.device.shared_bytes, "the plan has too many stages");
+  JQ_REQUIRE(plan.stages <= S::Pipe::kMaxStages && grid.shared_bytes <= queue.device.shared_bytes, "the plan has too many stages");
   return launch(streaming_kernel<kMath, kTokens, kChannels>, grid, queue, maps, p, plan);
 }
 
@@ -223,8 +250,7 @@ Status run_for_tokens(const MatmulParams& p, const Plan& plan, const Queue& queu
 
 Status run_streaming(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   JQ_REQUIRE(plan.n == 64 || plan.n == 128, "the streaming kernel has n = 64 or 128");
-  JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 1 &&
-                 plan.stages <= kMaxStages,
+  JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 1,
              "the plan's cluster or stages is out of range");
   return with_math(math_of(p), [&](auto math) {
     return plan.n == 64 ? run_for_tokens<math(), 64>(p, plan, queue)

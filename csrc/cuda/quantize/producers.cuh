@@ -98,27 +98,28 @@ __device__ __forceinline__ Chunk<T> silu_mul(const Chunk<T>& gate, const Chunk<T
 
 template <class T>
 __device__ __forceinline__ float sum_of_squares(const Chunk<T>& chunk) {
+  const Floats values = widen(chunk);
   float sum = 0.0f;
 #pragma unroll
-  for (const float value : widen(chunk).values) sum = fmaf(value, value, sum);
+  for (int i = 0; i < kChunk; ++i) sum = fmaf(values[i], values[i], sum);
   return sum;
 }
 
-template <class T, bool kAligned>
-__device__ __forceinline__ Chunk<T> rms_norm(const Chunk<T>& x, float inverse_rms,
-                                             FloatVector weight, Window<kAligned> window) {
+template <class T>
+__device__ __forceinline__ Chunk<T> scale_by(const Chunk<T>& x, float factor) {
   Floats values = widen(x);
 #pragma unroll
-  for (float& value : values.values) value = __fmul_rn(value, inverse_rms);
-  const Chunk<T> normed = round_to<T>(values);
-  if (weight.dtype == kDTypeOf<T>) {
-    return combine(normed, window.load(static_cast<const T*>(weight.data)), Multiply{});
-  }
+  for (float& value : values.values) value = __fmul_rn(value, factor);
+  return round_to<T>(values);
+}
 
-  values = widen(normed);
+// Multiplies by a weight of another dtype. `window` counts from the weight's element `origin`.
+template <class T, class Window>
+__device__ __forceinline__ Chunk<T> weigh(const Chunk<T>& x, FloatVector weight, int origin, Window window) {
+  Floats values = widen(x);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    if (window.has(i)) values[i] = __fmul_rn(values[i], load_float(weight, window.column + i));
+    if (window.has(i)) values[i] = __fmul_rn(values[i], load_float(weight, origin + window.column + i));
   }
   return round_to<T>(values);
 }

@@ -32,7 +32,9 @@ struct Max {
 
   __device__ static int32_t over_lanes(int32_t value, int lanes) {
     if (lanes == kWarpSize) return __reduce_max_sync(kAllLanes, value);
-    for (int step = 1; step < lanes; step *= 2) {
+#pragma unroll
+    for (int step = 1; step < kWarpSize / 2; step *= 2) {
+      if (step >= lanes) break;
       value = max(value, __shfl_xor_sync(kAllLanes, value, step));
     }
     return value;
@@ -42,9 +44,9 @@ struct Max {
 // Each reduction in a kernel has a `Tag` of its own, and with it its own shared memory.
 template <class Op, class Tag, class Value = typename Op::Value>
 __device__ __forceinline__ Value reduce(Value value, Scope scope) {
-  value = Op::over_lanes(value, min(scope.threads, kWarpSize));
-  if (scope.threads <= kWarpSize) return value;
+  if (scope.threads <= kWarpSize) return Op::over_lanes(value, scope.threads);
 
+  value = Op::over_lanes(value, kWarpSize);
   __shared__ Value of_warp[kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
   if (lane == 0) of_warp[threadIdx.x / kWarpSize] = value;

@@ -8,7 +8,7 @@
 namespace jq::cuda {
 namespace {
 
-constexpr int kBlockThreads = 256;  // where nothing calls for another number
+constexpr int kBlockThreads = 128;  // where nothing calls for another number
 
 int tuning(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }  // TUNING
 
@@ -23,38 +23,39 @@ bool is_aligned(const QuantizeParams& p) {
 // Several loads in flight keep memory busy; but a small call is quickest with the most threads.
 int preferred_chunks(const QuantizeParams& p, const Device& device) {
   const bool small = p.rows * p.columns <= int64_t{device.multiprocessors} * 4096;
-  return tuning("JQ_CHUNKS", small ? 1 : max_chunks(p.producer, p.x.dtype));
+  return tuning("JQ_CHUNKS", small ? 1 : 4);
 }
 
 RowLayout lay_out(const QuantizeParams& p, const Device& device, bool aligned) {
   const Grouping& g = p.grouping;
-  // An unaligned team starts early, at the chunk boundary before its first code.
-  const int team_chunks = ceil_div<int64_t>(g.group_columns + (aligned ? 0 : kChunk - 1), kChunk);
-  // Threads that share nothing may be cut into blocks freely.
-  const bool measures_row = p.measures() && g.group_rows == 1;
-  const int max_threads = normalises(p.producer) || measures_row ? tuning("JQ_MAX", kMaxRowThreads) : tuning("JQ_BLOCK", kBlockThreads);
+  const int group_chunks = ceil_div<int64_t>(g.group_columns + (aligned ? 0 : kChunk - 1), kChunk);
+  const bool shares_row = normalises(p.producer) || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
+  const int max_threads = shares_row ? tuning("JQ_MAX", kMaxRowThreads) : tuning("JQ_BLOCK", kBlockThreads);
+
+  // Threads that share a row should fit in one block.
   const int most_chunks = max_chunks(p.producer, p.x.dtype);
   int chunks = std::min(most_chunks, preferred_chunks(p, device));
-  while (chunks < most_chunks && normalises(p.producer) && p.columns > chunks * kChunk * max_threads) chunks *= 2;
-  const int lanes = ceil_div(team_chunks, chunks);
+  while (shares_row && chunks < most_chunks && p.columns + (aligned ? 0 : kChunk - 1) > chunks * kChunk * max_threads) chunks *= 2;
+  const int group_threads = ceil_div(group_chunks, chunks);
 
-  RowLayout layout = {.aligned = aligned, .rows_per_block = 1, .blocks_per_team = 1};
-  if (team_chunks <= kWarpSize * most_chunks) {
-    layout.lanes = std::min<int>(kWarpSize, std::bit_ceil<unsigned>(lanes));
+  RowLayout layout = {.aligned = aligned, .rows_per_block = 1};
+  int teams_per_group = 1;
+  if (group_threads <= kWarpSize) {
+    layout.lanes = std::bit_ceil<unsigned>(std::max(group_threads, std::min(group_chunks, 4)));
     const int64_t row_threads = g.groups_across * layout.lanes;
-    layout.blocks_per_row = ceil_div<int64_t>(row_threads, normalises(p.producer) ? max_threads : tuning("JQ_BLOCK", kBlockThreads));
+    layout.blocks_per_row = ceil_div<int64_t>(row_threads, max_threads);
     const int threads = ceil_div<int64_t>(row_threads, layout.blocks_per_row);
     layout.threads = threads <= kWarpSize ? std::bit_ceil<unsigned>(threads) : round_up(threads, kWarpSize);
     if (threads <= kWarpSize) layout.rows_per_block = tuning("JQ_BLOCK", kBlockThreads) / layout.threads;
   } else {
-    layout.blocks_per_team = ceil_div(team_chunks, max_threads * most_chunks);
-    const int threads = round_up(ceil_div(lanes, layout.blocks_per_team), kWarpSize);
-    layout.threads = layout.lanes = std::min(threads, max_threads);
-    layout.blocks_per_row = layout.blocks_per_team * g.groups_across;
+    teams_per_group = ceil_div(group_threads, max_threads);
+    layout.threads = layout.lanes = round_up(ceil_div(group_threads, teams_per_group), kWarpSize);
+    layout.blocks_per_row = teams_per_group * g.groups_across;
   }
-  layout.chunks = ceil_div(team_chunks, layout.lanes * layout.blocks_per_team);
-
-  const bool shares_row = normalises(p.producer) || (measures_row && g.groups_across == 1);
+  layout.chunks = ceil_div(group_chunks, layout.lanes * teams_per_group);
+  layout.lane_bits = std::bit_width<unsigned>(layout.lanes - 1);
+  layout.teams_per_block = layout.threads / layout.lanes;
+  layout.teams_per_group = cutlass::FastDivmod(teams_per_group);
   const bool clustered = shares_row && device.hopper() && layout.blocks_per_row <= kMaxCluster;
   layout.cluster = clustered ? layout.blocks_per_row : 1;
   return layout;
@@ -71,8 +72,8 @@ RowLayout lay_out_rows(const QuantizeParams& p, const Device& device) {
 
 bool rows_fit_one_pass(const QuantizeParams& p, const Device& device) {
   const RowLayout layout = lay_out_rows(p, device);
-  return p.grouping.group_rows == 1 &&
-         (layout.blocks_per_team == 1 || layout.blocks_per_team == layout.cluster);
+  const int teams = layout.teams_per_group.divisor;
+  return p.grouping.group_rows == 1 && (teams == 1 || teams == layout.cluster);
 }
 
 }  // namespace jq::cuda

@@ -3,166 +3,134 @@
 #include "cuda/quantize/encode.cuh"
 #include "cuda/quantize/producers.cuh"
 #include "cuda/quantize/range.cuh"
-#include "cuda/quantize/row_layout.h"
+#include "cuda/quantize/share.cuh"
 
 namespace jq::cuda {
 namespace {
 
-// The elements that belong to one thread. A thread past the last row or group has none.
-// The grid's x runs along a row, and its y and z down the rows.
-template <bool kAligned>
-struct Share {
-  unsigned row;
-  int group;    // along the row
-  int part;     // which of its team's blocks this is
-  bool leader;  // the first thread of a team in its block
-  int first_column, step;
-  int begin, end;  // relative to `first_column`
-
-  __device__ Share(const QuantizeParams& p, const RowLayout& layout, bool backwards) {
-    const auto order = [=](unsigned index, unsigned count) { return backwards ? count - 1 - index : index; };
-    const unsigned block = order(blockIdx.x, gridDim.x);
-    row = order(blockIdx.z * gridDim.y + blockIdx.y, gridDim.z * gridDim.y) * blockDim.y + threadIdx.y;
-
-    int lane = threadIdx.x;
-    if (layout.lanes <= kWarpSize) {
-      group = (block * blockDim.x + lane) >> (31 - __clz(layout.lanes));
-      lane &= layout.lanes - 1;
-      part = 0;
-    } else {
-      group = layout.blocks_per_team == layout.blocks_per_row ? 0 : block / layout.blocks_per_team;
-      part = block - group * layout.blocks_per_team;
-    }
-
-    const bool exists = row < unsigned(p.rows) && group < int(p.grouping.groups_across);
-    if (!exists) group = 0;
-    row = min(row, unsigned(p.rows) - 1);
-    leader = exists && lane == 0;
-    step = layout.lanes * kChunk;
-
-    const int width = p.grouping.group_columns, left = group * width;
-    begin = -(part * layout.chunks * step + lane * kChunk);
-    if (!kAligned) begin += reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row) + left) % kChunk;
-    first_column = left - begin;
-    end = exists ? min(begin + min(width, int(p.columns) - left), layout.chunks * step) : 0;
-  }
-
-  __device__ Window<kAligned> window(int chunk) const { return {chunk * step, begin, end}; }
-
-  // Where this thread's windows count from.
-  template <class T>
-  __device__ T* origin(const Matrix& matrix) const {
-    return matrix.row<T>(row) + first_column;
-  }
-
-  template <int kCount, class Visit>
-  __device__ __forceinline__ void for_each_chunk(Visit visit) const {
+// Stops the compiler from keeping widened copies of the chunks, which take twice the registers.
+template <class T, int kCount>
+__device__ __forceinline__ void keep_packed(Chunk<T> (&chunks)[kCount]) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i * step >= end) return;
-      visit(i);
-    }
-  }
-
-  template <class T, int kCount>
-  __device__ __forceinline__ void load(const Matrix& matrix, Chunk<T> (&chunks)[kCount]) const {
-    const T* source = origin<T>(matrix);
+  for (int i = 0; i < kCount; ++i) {
 #pragma unroll
-    for (Chunk<T>& chunk : chunks) chunk = {};
-    for_each_chunk<kCount>([&](int i) { chunks[i] = window(i).load(source); });
+    for (int j = 0; j < Chunk<T>::kWords; ++j) asm volatile("" : "+r"(chunks[i].words[j]));
   }
-
-  template <class T, int kCount>
-  __device__ __forceinline__ void store(const Matrix& matrix, const Chunk<T> (&chunks)[kCount]) const {
-    T* target = origin<T>(matrix);
-    for_each_chunk<kCount>([&](int i) { window(i).store(target, chunks[i]); });
-  }
-};
+}
 
 // For a row that is too long for a block or a cluster, each block sums all of it.
-template <class T, Producer kProducer>
+template <class T>
 __device__ float reread_squares(const QuantizeParams& p, int64_t row) {
   float squares = 0.0f;
 #pragma unroll 1
   for (int column = threadIdx.x * kChunk; column < p.columns; column += blockDim.x * kChunk) {
     const Window<false> window = {column, 0, int(p.columns)};
     Chunk<T> x = window.load(p.x.row<T>(row));
-    if (has_two_inputs(kProducer)) x = combine(x, window.load(p.second.row<T>(row)), Add{});
+    if (p.second.data) x = combine(x, window.load(p.second.row<T>(row)), Add{});
     squares += sum_of_squares(x);
   }
   return squares;
 }
 
-template <Producer kProducer, class T, int kCount, bool kAligned>
+template <class T, int kCount, bool kAligned>
 __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayout& layout,
-                                          const Share<kAligned>& share, Chunk<T> (&x)[kCount]) {
+                                          const Share<kCount, kAligned>& share, Chunk<T> (&x)[kCount]) {
+  const bool same_dtype = kAligned || p.weight.dtype == kDTypeOf<T>;
+  Chunk<T> weight[kCount];
+  if (same_dtype) share.load(static_cast<const T*>(p.weight.data), weight);
+
   float squares = 0.0f;
   if (kAligned || layout.cluster == layout.blocks_per_row) {
-    share.template for_each_chunk<kCount>([&](int i) { squares += sum_of_squares(x[i]); });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) squares += sum_of_squares(x[i]);
   } else {
-    squares = reread_squares<T, kProducer>(p, share.row);
+    squares = reread_squares<T>(p, share.row);
   }
   squares = reduce<Sum, Sum>(squares, {layout.threads, layout.cluster});
+  keep_packed(x);
   const float inverse_rms = 1.0f / sqrtf(squares / float(int(p.columns)) + p.eps);
 
-  const DType dtype = kAligned ? kDTypeOf<T> : p.weight.dtype;
-  const FloatVector weight = {static_cast<const char*>(p.weight.data) + int64_t{share.first_column} * size_of(dtype), dtype};
-  share.template for_each_chunk<kCount>(
-      [&](int i) { x[i] = rms_norm(x[i], inverse_rms, weight, share.window(i)); });
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const Chunk<T> normed = scale_by(x[i], inverse_rms);
+    x[i] = same_dtype ? combine(normed, weight[i], Multiply{})
+                      : weigh(normed, p.weight, share.first_column, share.window(i));
+  }
 }
 
-template <class T, Producer kProducer, bool kAligned>
-__global__ void __launch_bounds__(kMaxRowThreads, sizeof(T) == 4 || !kAligned ? 1 : 2)
-    row_kernel(const QuantizeParams p, const RowLayout layout, const Pass pass) {
-  constexpr int kCount = max_chunks(kProducer, kDTypeOf<T>);
-  // Encoding runs backwards after a measuring pass, which leaves the last rows in L2.
-  const Share<kAligned> share(p, layout, pass == Pass::kEncode && p.given_high);
-  begin_kernel();
-
-  Chunk<T> x[kCount], second[kCount];
-  share.load(p.x, x);
-  if (has_two_inputs(kProducer)) share.load(p.second, second);
-
-  if constexpr (kProducer == Producer::kSiluMul) {
-    share.template for_each_chunk<kCount>([&](int i) { x[i] = silu_mul(x[i], second[i]); });
-  } else if constexpr (kProducer == Producer::kAddRmsNorm) {
+template <class T, Producer kProducer, int kCount, bool kAligned>
+__device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout& layout, Pass pass,
+                                        const Share<kCount, kAligned>& share, Chunk<T> (&x)[kCount]) {
+  share.load(p.x.row<T>(share.row), x);
+  if constexpr (has_two_inputs(kProducer)) {
+    Chunk<T> second[kCount];
+    share.load(p.second.row<T>(share.row), second);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] = combine(x[i], second[i], Add{});
-    if (pass != Pass::kMeasure) share.store(p.sum, x);
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = kProducer == Producer::kSiluMul ? silu_mul(x[i], second[i]) : combine(x[i], second[i], Add{});
+    }
   }
-  if constexpr (normalises(kProducer)) normalise<kProducer>(p, layout, share, x);
+  if (kProducer == Producer::kAddRmsNorm && pass != Pass::kMeasure) share.store(p.sum.row<T>(share.row), x);
+  if constexpr (normalises(kProducer)) normalise(p, layout, share, x);
+}
 
+template <class T, Producer kProducer, int kCount, bool kAligned>
+__global__ void __launch_bounds__(kMaxRowThreads, sizeof(T) == 4 || (kCount == 8 && normalises(kProducer)) ? 1 : kProducer == Producer::kPlain && kCount <= 4 ? 3 : 2)
+    row_kernel(const QuantizeParams p, const RowLayout layout, const Pass pass) {
+  let_next_kernel_start();
+  // Encoding runs backwards after a measuring pass, which leaves the last rows in L2.
+  const Share<kCount, kAligned> share(p, layout, pass == Pass::kEncode && p.given_high);
   const int64_t group = p.grouping.first_group_of_row(share.row) + share.group;
-  Scaler scaler;
-  if (pass == Pass::kEncode) {
-    scaler = p.known_scaler(group);
-  } else {
+  wait_for_previous_kernel();
+
+  // Asked for first, so that it arrives with the values.
+  Known known;
+  if (pass == Pass::kEncode) known = p.known(group);
+  Chunk<T> x[kCount];
+  produce<T, kProducer>(p, layout, pass, share, x);
+
+  if (pass != Pass::kEncode) {
     const bool symmetric = !has_zero_point(p.rule);
-    const Scope team = {layout.lanes, pass == Pass::kWhole ? layout.blocks_per_team : 1};
+    const Scope scope = {layout.lanes, pass == Pass::kWhole ? layout.teams_per_group.divisor : 1};
     const Range own = measure(x, [&](int i) { return share.window(i); }, symmetric);
-    const Range range = reduce(own, team, symmetric);
+    known.range = reduce(own, scope, symmetric);
     if (pass == Pass::kMeasure) {
-      if (share.leader) merge_into_memory(p, group, range);
+      if (share.leader) merge_into_memory(p, group, known.range);
       return;
     }
-    scaler = dynamic_scaler(p.rule, range, p.amax_bounds());
-    if (share.leader && share.part == 0) p.store_scaler(group, scaler);
   }
+  const Scaler scaler = p.scaler(known);
+  if (pass == Pass::kWhole && share.leader && share.part == 0) p.store_scaler(group, scaler);
 
   Codes codes[kCount];
   with_encoder(p, scaler, [&](auto encode) {
-    share.template for_each_chunk<kCount>([&](int i) { codes[i] = encode(widen(x[i])); });
+    keep_packed(x);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) codes[i] = encode(widen(x[i]));
   });
-  share.store(p.codes, codes);
+  share.store(p.codes.row<uint8_t>(share.row), codes);
 }
 
-template <class T, bool kAligned>
-auto kernel_for(Producer producer) {
+template <class T, Producer kProducer>
+auto kernel_for(const RowLayout& layout) {
+  if constexpr (std::is_same_v<T, bfloat16>) {  // TUNING
+    if (layout.aligned && layout.chunks == 2) return row_kernel<T, kProducer, 2, true>;
+    if (!layout.aligned && layout.chunks <= 2) return row_kernel<T, kProducer, 2, false>;
+  }
+  if constexpr (max_chunks(kProducer, kDTypeOf<T>) == 8) {
+    if (layout.chunks > 4) return layout.aligned ? row_kernel<T, kProducer, 8, true> : row_kernel<T, kProducer, 8, false>;
+  }
+  if (!layout.aligned) return row_kernel<T, kProducer, 4, false>;
+  return layout.chunks == 1 ? row_kernel<T, kProducer, 1, true> : row_kernel<T, kProducer, 4, true>;
+}
+
+template <class T>
+auto kernel_for(Producer producer, const RowLayout& layout) {
   switch (producer) {
-    case Producer::kPlain: return row_kernel<T, Producer::kPlain, kAligned>;
-    case Producer::kSiluMul: return row_kernel<T, Producer::kSiluMul, kAligned>;
-    case Producer::kRmsNorm: return row_kernel<T, Producer::kRmsNorm, kAligned>;
-    default: return row_kernel<T, Producer::kAddRmsNorm, kAligned>;
+    case Producer::kPlain: return kernel_for<T, Producer::kPlain>(layout);
+    case Producer::kSiluMul: return kernel_for<T, Producer::kSiluMul>(layout);
+    case Producer::kRmsNorm: return kernel_for<T, Producer::kRmsNorm>(layout);
+    default: return kernel_for<T, Producer::kAddRmsNorm>(layout);
   }
 }
 
@@ -171,9 +139,7 @@ auto kernel_for(Producer producer) {
 Status quantize_rows(const QuantizeParams& p, Pass pass, const Queue& queue) {
   constexpr int64_t kMaxGridY = 65535;
   const RowLayout layout = lay_out_rows(p, queue.device);
-  const auto kernel = with_float_type(p.x.dtype, [&]<class T>(T) {
-    return layout.aligned ? kernel_for<T, true>(p.producer) : kernel_for<T, false>(p.producer);
-  });
+  const auto kernel = with_float_type(p.x.dtype, [&]<class T>(T) { return kernel_for<T>(p.producer, layout); });
   const int64_t blocks_down = ceil_div<int64_t>(p.rows, layout.rows_per_block);
   const int64_t layers = ceil_div(blocks_down, kMaxGridY);
   const Grid grid = {.blocks = layout.blocks_per_row,
