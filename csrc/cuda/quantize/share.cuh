@@ -1,0 +1,90 @@
+// The elements that belong to one thread of the row kernel.
+#pragma once
+
+#include "cuda/chunk.cuh"
+#include "cuda/quantize/row_layout.h"
+
+namespace jq::cuda {
+
+// The grid's x runs along a row, and its y and z down the rows. A thread past the last row or
+// group has no elements, but takes part in reductions.
+//
+// Where rows are not aligned, a group's first chunk starts early, so that its codes are aligned.
+template <int kCount, bool kAligned>
+struct Share {
+  unsigned row;
+  int group;    // along the row
+  int part;     // which of its group's teams this thread is in
+  bool leader;  // the first lane of a team that has elements
+  int first_column, step;
+  int begin, end;  // of the group, counted from `first_column`
+
+  __device__ Share(const QuantizeParams& p, const RowLayout& layout, bool backwards) {
+    unsigned along = blockIdx.x, down = blockIdx.z * gridDim.y + blockIdx.y;
+    if (backwards) {
+      along = gridDim.x - 1 - along;
+      down = gridDim.z * gridDim.y - 1 - down;
+    }
+    row = down * blockDim.y + threadIdx.y;
+    const int team_in_block = threadIdx.x >> layout.lane_bits;
+    const int lane = threadIdx.x - (team_in_block << layout.lane_bits);
+    layout.teams_per_group(group, part, along * layout.teams_per_block + team_in_block);
+
+    const bool exists = row < unsigned(p.rows) && group < int(p.grouping.groups_across);
+    row = min(row, unsigned(p.rows) - 1);
+    group = exists ? group : 0;
+    leader = exists && lane == 0;
+    step = layout.lanes * kChunk;
+
+    const int width = p.grouping.group_columns, left = group * width;
+    begin = -(part * layout.chunks * step + lane * kChunk);
+    if (!kAligned) begin += reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row) + left) % kChunk;
+    first_column = left - begin;
+    end = exists ? min(begin + min(width, int(p.columns) - left), layout.chunks * step) : 0;
+  }
+
+  __device__ Window<kAligned> window(int chunk) const { return {chunk * step, begin, end}; }
+
+  // Elements that are not this thread's read as zero. All loads are in flight together.
+  template <class T>
+  __device__ __forceinline__ void load(const T* row_start, Chunk<T> (&chunks)[kCount]) const {
+    const T* source = row_start + first_column;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) chunks[i] = {};
+    with_widest_unit<T, kAligned>(source, [&]<class Unit>(Unit) {
+      for_whole_chunks([&](int i) { chunks[i] = load_whole<Unit>(source + i * step); });
+    });
+    for_partial_chunks([&](int i) { chunks[i] = window(i).load_part(source); });
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* row_start, const Chunk<T> (&chunks)[kCount]) const {
+    T* target = row_start + first_column;
+    with_widest_unit<T, kAligned || sizeof(T) == 1>(target, [&]<class Unit>(Unit) {
+      for_whole_chunks([&](int i) { store_whole<Unit>(target + i * step, chunks[i]); });
+    });
+    for_partial_chunks([&](int i) { window(i).store_part(target, chunks[i]); });
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ void for_whole_chunks(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if ((kAligned || i > 0 || begin <= 0) && i * step + kChunk <= end) visit(i);
+    }
+  }
+
+  // A group has at most two, so nearly every warp skips this.
+  template <class Visit>
+  __device__ __forceinline__ void for_partial_chunks(Visit visit) const {
+    if (!kAligned && (begin > 0 || end % kChunk != 0)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if ((i == 0 && begin > 0) || unsigned(end - i * step - 1) < kChunk - 1) visit(i);
+      }
+    }
+  }
+};
+
+}  // namespace jq::cuda
