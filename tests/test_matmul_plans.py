@@ -28,6 +28,7 @@ PLANS = [
     "streaming m=16 n=64 cluster=8 stages=4 prefetch=4",
     "streaming m=32 n=128 cluster=3 stages=3",
     "streaming m=64 n=64 stages=6",
+    "streaming m=128 n=64 cluster=2 stages=6",
     "streaming m=128 n=128 cluster=2 stages=3",
     "persistent m=128 n=128 stages=5",
     "persistent m=128 n=192 cluster=2 stages=4",

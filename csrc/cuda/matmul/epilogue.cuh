@@ -75,19 +75,4 @@ __device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int c
   }
 }
 
-// Out of line, to keep the usual path short.
-inline __device__ __noinline__ void store_any_quad(const MatmulParams& p, int row, int column, float4 quad) {
-  store_pair(p, row, column, {quad.x, quad.y});
-  store_pair(p, row, column + 2, {quad.z, quad.w});
-}
-
-// For a row inside the output, and a column that is a multiple of four.
-__device__ __forceinline__ void store_quad(const MatmulParams& p, int row, int column, float4 quad) {
-  uint16_t* target = p.out.row<uint16_t>(row) + column;
-  if (p.out.dtype == DType::kFloat32 || column + 4 > int(p.n) || !is_aligned(target, 8)) {
-    return store_any_quad(p, row, column, quad);
-  }
-  *reinterpret_cast<uint2*>(target) = {round_pair(p.out.dtype, quad.x, quad.y), round_pair(p.out.dtype, quad.z, quad.w)};
-}
-
 }  // namespace jq::cuda

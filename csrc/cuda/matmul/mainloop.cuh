@@ -6,77 +6,125 @@
 
 namespace jq::cuda {
 
-// Sums `steps` stages of the pipeline into one warpgroup's 64 x `kWidth` totals.
+// One warpgroup's 64 x `kWidth` sums, over the stages of a pipeline.
 //
-// `view` says which operand lies along which side. `view.rows(tiles)` and `view.columns(tiles)` are
-// the warpgroup's operands, and `view.factors<kColumns>(scales, first_column)(i)` is the block
-// scale of sum i.
+// A `View` says which operand lies along which side: `rows(tiles)` and `columns(tiles)` are the
+// warpgroup's operands, and `factors(scales)(i)` is the block scale of sum i.
 //
 // While a warpgroup waits for its product, the tensor cores go on to another warpgroup's. So all
 // that can be done before the wait is done there, to be ready when they come back.
 template <Math kMath, int kWidth, class Pipeline, class View>
-__device__ __forceinline__ void multiply(Pipeline& pipeline, int steps, const View& view,
-                                         SumOf<kMath> (&totals)[kWidth / 2], int deep = 0) {
-  constexpr bool kPromotes = kMath == Math::kFp8 || kMath == Math::kFp8Block;
-  // Totals and partial sums share the registers, so the widest tile is promoted in halves.
-  constexpr int kPartWidth = kPromotes && kWidth == 256 ? 128 : kWidth;
+class MainLoop {
+ public:
+  using Totals = SumOf<kMath>[kWidth / 2];
 
+  __device__ MainLoop(Pipeline& pipeline, const View& view, Totals& totals)
+      : pipeline_(pipeline), view_(view), totals_(totals) {}
+
+  __device__ __forceinline__ void run(int steps) {
 #pragma unroll
-  for (auto& total : totals) total = 0;
+    for (auto& total : totals_) total = 0;
 
-  if constexpr (!kPromotes) {
-    if constexpr (kMath == Math::kFp8Fast) {  // TUNING
-      int previous = 0;
+    if constexpr (kMath == Math::kInt8 || kMath == Math::kFp8Fast) {
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, pipeline.advance()) {
-        pipeline.wait_until_filled();
-        start_product(cute::cast_smem_ptr_to_uint(view.rows(pipeline.tiles())), cute::cast_smem_ptr_to_uint(view.columns(pipeline.tiles())), totals, true);
-        cute::warpgroup_wait<1>();
-        if (step) pipeline.release(previous);
-        previous = pipeline.stage();
-      }
-      wait_for_product(totals);
-      if (steps) pipeline.release(previous);
-      return;
-    }
-  }
-
-  bool filled = false;
-#pragma unroll 1
-  for (; steps > 0; --steps) {
-    const int stage = pipeline.stage();
-    const uint32_t rows = cute::cast_smem_ptr_to_uint(view.rows(pipeline.tiles()));
-    const uint32_t columns = cute::cast_smem_ptr_to_uint(view.columns(pipeline.tiles()));
-    if (!filled) pipeline.wait_until_filled();
-
-    const auto end_step = [&](auto& sums) {
-      pipeline.advance();
-      filled = pipeline.is_filled();
-      wait_for_product(sums);
-      pipeline.release(stage);
-    };
-
-    if constexpr (!kPromotes) {
-      start_product(rows, columns, totals, true);
-      end_step(totals);
+      for (; steps > 0; --steps) accumulate_step();
     } else {
-#pragma unroll
-      for (int first = 0; first < kWidth; first += kPartWidth) {
-        float partial[kPartWidth / 2];
-        start_product(rows, columns + first * kTileDepth, partial, false);
-        const auto factor = [&] {
-          if constexpr (kMath == Math::kFp8Block) {
-            return view.template factors<kPartWidth>(pipeline.scales(), first);
-          } else {
-            return [](int) { return 1.0f; };
-          }
-        }();
-        first + kPartWidth == kWidth ? end_step(partial) : wait_for_product(partial);
-#pragma unroll
-        for (int i = 0; i < kPartWidth / 2; ++i) totals[first / 2 + i] += partial[i] * factor(i);
+      if constexpr (View::kPairsSteps) {
+#pragma unroll 1
+        for (; steps > 1; steps -= 2) promote_two_steps();
       }
+#pragma unroll 1
+      for (; steps > 0; --steps) promote_step();
     }
   }
+
+ private:
+  struct Step {
+    int stage;
+    uint32_t rows, columns;
+  };
+
+  __device__ __forceinline__ Step take_step() {
+    const Step step = {pipeline_.stage(), cute::cast_smem_ptr_to_uint(view_.rows(pipeline_.tiles())),
+                       cute::cast_smem_ptr_to_uint(view_.columns(pipeline_.tiles()))};
+    if (!filled_) pipeline_.wait_until_filled();
+    return step;
+  }
+
+  __device__ __forceinline__ void look_ahead() {
+    pipeline_.advance();
+    filled_ = pipeline_.is_filled();
+  }
+
+  __device__ __forceinline__ auto factors() const {
+    if constexpr (kMath == Math::kFp8Block) {
+      return view_.factors(pipeline_.scales());
+    } else {
+      return [](int) { return 1.0f; };
+    }
+  }
+
+  template <int kCount, class Factors>
+  __device__ __forceinline__ void promote(const float (&partial)[kCount], int first, Factors factor) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals_[first + i] += partial[i] * factor(first + i);
+  }
+
+  __device__ __forceinline__ void accumulate_step() {
+    const Step step = take_step();
+    start_product(step.rows, step.columns, totals_, true);
+    look_ahead();
+    wait_for_product(totals_);
+    pipeline_.release(step.stage);
+  }
+
+  // Totals and partial sums share the registers, so the widest tile goes in halves.
+  __device__ __forceinline__ void promote_step() {
+    constexpr int kPartWidth = kWidth == 256 ? 128 : kWidth;
+    const Step step = take_step();
+    const auto factor = factors();
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kPartWidth) {
+      const bool last = first + kPartWidth == kWidth;
+      float partial[kPartWidth / 2];
+      start_product(step.rows, step.columns + first * kTileDepth, partial, false);
+      if (last) look_ahead();
+      wait_for_product(partial);
+      if (last) pipeline_.release(step.stage);
+      promote(partial, first / 2, factor);
+    }
+  }
+
+  // Where registers allow, one step's sums are promoted while the next one's are computed.
+  __device__ __forceinline__ void promote_two_steps() {
+    float early_sums[kWidth / 2], late_sums[kWidth / 2];
+    const Step early = take_step();
+    const auto early_factor = factors();
+    start_product(early.rows, early.columns, early_sums, false);
+    look_ahead();
+    const Step late = take_step();
+    const auto late_factor = factors();
+    start_product(late.rows, late.columns, late_sums, false);
+
+    wait_for_product<1>(early_sums);
+    pipeline_.release(early.stage);
+    promote(early_sums, 0, early_factor);
+    look_ahead();
+    wait_for_product(late_sums);
+    pipeline_.release(late.stage);
+    promote(late_sums, 0, late_factor);
+  }
+
+  Pipeline& pipeline_;
+  const View& view_;
+  Totals& totals_;
+  bool filled_ = false;
+};
+
+template <Math kMath, int kWidth, class Pipeline, class View>
+__device__ __forceinline__ void multiply(Pipeline& pipeline, int steps, const View& view,
+                                         SumOf<kMath> (&totals)[kWidth / 2]) {
+  MainLoop<kMath, kWidth, Pipeline, View>(pipeline, view, totals).run(steps);
 }
 
 // Calls `visit` with a `std::integral_constant` for `math`.

@@ -49,6 +49,7 @@ template <Math kMath, int kN>
 struct Persistent {
   static constexpr bool kBlockScaled = kMath == Math::kFp8Block;
   using Pipe = Pipeline<kM, kN, kBlockScaled>;
+  using Output = OutputStage<kN>;
 
   // The scales and biases of the tile in hand, which two spare warps fetch during its main loop.
   struct alignas(16) Terms {
@@ -56,12 +57,14 @@ struct Persistent {
     Barrier filled, released;
   };
 
-  // Shared memory holds the tiles, the slabs, the terms and the pipeline's controls.
-  static int shared_bytes(int stages, int slabs) {
-    return stages * sizeof(typename Pipe::Tiles) + slabs * kConsumerWarps * sizeof(Slab) + sizeof(Terms) + sizeof(typename Pipe::Control);
+  // Shared memory holds the tiles, the output stages, the terms and the pipeline's controls.
+  static int shared_bytes(int stages) {
+    return stages * sizeof(typename Pipe::Tiles) + kConsumerWarps * sizeof(Output) + sizeof(Terms) + sizeof(typename Pipe::Control);
   }
 
   struct View {
+    [[maybe_unused]] static constexpr bool kPairsSteps = kN <= 128;
+
     int warpgroup;
     int row;  // the first of this thread's two, in the tile
 
@@ -70,17 +73,13 @@ struct Persistent {
     }
     __device__ const void* columns(const typename Pipe::Tiles& tiles) const { return tiles.b; }
 
-    template <int kColumns>
-    __device__ auto factors(const typename Pipe::Scales& scales, int first_column) const {
-      constexpr int kSpan = kColumns == kScaleBlock ? kScaleBlock : kScaleSpan;
-      float of_span[kColumns / kSpan][2];
+    __device__ auto factors(const typename Pipe::Scales& scales) const {
+      constexpr int kSpan = kN % kScaleBlock ? kScaleSpan : kScaleBlock;
+      const float a[] = {scales.a[row], scales.a[row + 8]};
+      float b[kN / kSpan];
 #pragma unroll
-      for (int span = 0; span < kColumns / kSpan; ++span) {
-        const float b = scales.b[(first_column + span * kSpan) / kScaleSpan];
-        of_span[span][0] = scales.a[row] * b;
-        of_span[span][1] = scales.a[row + 8] * b;
-      }
-      return [=](int i) { return of_span[2 * i / kSpan][i / 2 % 2]; };
+      for (int span = 0; span < kN / kSpan; ++span) b[span] = scales.b[span * kSpan / kScaleSpan];
+      return [=](int i) { return a[i / 2 % 2] * b[2 * i / kSpan]; };
     }
   };
 
@@ -127,70 +126,54 @@ struct Persistent {
     });
   }
 
-  // Finishes a thread's sums, and hands them to `store(first_column, values)` a slab at a time.
-  template <class Store>
-  __device__ __forceinline__ static void finish_tile(const RowTerms (&rows)[2], const Terms& terms,
-                                                     const float (&sums)[kN / 2], Store store) {
-    struct alignas(16) Neighbours {
-      ColumnTerms terms[2];
-    };
-    const auto* columns = reinterpret_cast<const Neighbours*>(terms.columns) + threadIdx.x % 4;
-#pragma unroll
-    for (int first = 0; first < kN; first += Slab::kColumns) {
-      float values[Slab::kValues];
-#pragma unroll
-      for (int i = 0; i < Slab::kValues; i += 4) {
-        const Neighbours both = columns[first / 2 + i];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          values[i + j] = finish(sums[first / 2 + i + j], rows[j / 2], both.terms[j % 2]);
-        }
-      }
-      store(first, values);
-    }
-  }
-
-  // Each way out is one straight run of code, chosen once for the tile.
-  __device__ __forceinline__ static void store_tile(const MatmulParams& p, Tile tile, int warp,
-                                                    SumOf<kMath> (&totals)[kN / 2], const RowTerms (&rows)[2],
-                                                    const Terms& terms, OutputStage& output, const CUtensorMap* map) {
-    const int lane = threadIdx.x % kWarpSize, row = tile.row + warp * Slab::kRows;
-    const auto column_of = [&](int i) { return tile.column + i / 4 * 8 + lane % 4 * 2 + i % 2; };
-    float sums[kN / 2];
+  __device__ __forceinline__ static void to_floats(const MatmulParams& p, int first_column,
+                                                   const SumOf<kMath> (&totals)[kN / 2],
+                                                   const RowTerms (&rows)[2], float (&values)[kN / 2]) {
     if (kMath == Math::kInt8 && p.a_zero_point.data) {
       const int32_t* column_sums = p.b_sums.at(0, p.stack.read());
       const int stride = p.b_sums.row_stride;
 #pragma unroll
       for (int i = 0; i < kN / 2; ++i) {
-        const int32_t column_sum = column_sums[min(column_of(i), int(p.n) - 1) * stride];
-        sums[i] = remove_zero_point(totals[i], rows[i / 2 % 2], column_sum);
+        const int column = min(first_column + column_of_sum(i), int(p.n) - 1);
+        values[i] = remove_zero_point(totals[i], rows[i / 2 % 2], column_sums[column * stride]);
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kN / 2; ++i) sums[i] = kMath == Math::kInt8 ? float(int32_t(totals[i])) : totals[i];
+      for (int i = 0; i < kN / 2; ++i) values[i] = kMath == Math::kInt8 ? float(int32_t(totals[i])) : totals[i];
     }
-    const auto by_tma = [&]<class T>(T) {
-      finish_tile(rows, terms, sums, [&](int first, const auto& values) {
-        output.store_by_tma<T>(*map, row, tile.column + first, values);
-      });
+  }
+
+  __device__ __forceinline__ static void store_tile(const MatmulParams& p, int row, int column,
+                                                    const float (&sums)[kN / 2], const RowTerms (&rows)[2],
+                                                    const Terms& terms, Output& output, const CUtensorMap* map) {
+    struct alignas(16) Neighbours {
+      ColumnTerms terms[2];
     };
-    if (map && p.out.dtype == DType::kBfloat16) return by_tma(bfloat16{});
-    if (map) return by_tma(half{});
-    finish_tile(rows, terms, sums, [&](int first, const auto& values) {
-      if (p.out.dtype != DType::kFloat32) return output.store_by_hand(p, row, tile.column + first, values);
+    const auto* columns = reinterpret_cast<const Neighbours*>(terms.columns) + threadIdx.x % 4;
+    // The outputs from sums i and i + 1.
+    const auto pair = [&](int i) {
+      const Neighbours both = columns[i / 4 * 4];
+      return float2{finish(sums[i], rows[i / 2 % 2], both.terms[0]),
+                    finish(sums[i + 1], rows[i / 2 % 2], both.terms[1])};
+    };
+
+    if (p.out.dtype == DType::kFloat32) {
 #pragma unroll
-      for (int i = 0; i < Slab::kValues; i += 2) {
-        store_float_pair(p, row + lane / 4 + i / 2 % 2 * 8, first + column_of(i), {values[i], values[i + 1]});
+      for (int i = 0; i < kN / 2; i += 2) {
+        store_float_pair(p, row + row_of_sum(i), column + column_of_sum(i), pair(i));
       }
-    });
+      return;
+    }
+    output.wait_until_free();
+    p.out.dtype == DType::kBfloat16 ? output.template fill<bfloat16>(pair) : output.template fill<half>(pair);
+    map ? output.send(*map, row, column) : output.copy_out(p, row, column);
   }
 
   __device__ static void consume(const MatmulParams& p, const Plan& plan, int warp, Pipe& pipeline,
-                                 Terms& terms, OutputStage& output, const CUtensorMap* map) {
-    const View view = {warp / 4, warp * Slab::kRows + int(threadIdx.x) % kWarpSize / 4};
+                                 Terms& terms, Output& output, const CUtensorMap* map) {
+    const View view = {warp / 4, warp * kWarpRows + int(threadIdx.x) % kWarpSize / 4};
     uint32_t phase = 1;
     int stamp = 1;
-    if (plan.late && warp >= 4) __nanosleep(plan.late);  // TUNING
     for_each_tile<kN>(p, plan, [&](Tile tile) {
       STAMP(stamp); ++stamp;
       RowTerms rows[2];
@@ -199,14 +182,16 @@ struct Persistent {
         rows[1] = row_terms(p, tile.row + view.row + 8);
       }
       SumOf<kMath> totals[kN / 2];
-      multiply<kMath, kN>(pipeline, ceil_div(int(p.k), kTileDepth), view, totals, plan.widen);
+      multiply<kMath, kN>(pipeline, ceil_div(int(p.k), kTileDepth), view, totals);
       STAMP(stamp); ++stamp;
+      float sums[kN / 2];
+      to_floats(p, tile.column, totals, rows, sums);
       terms.filled.wait(phase ^= 1);
-      store_tile(p, tile, warp, totals, rows, terms, output, map);
+      store_tile(p, tile.row + warp * kWarpRows, tile.column, sums, rows, terms, output, map);
       terms.released.arrive();
       STAMP(stamp); ++stamp;
     });
-    output.drain();
+    output.wait_until_free();  // shared memory must outlive the copies that read it
     STAMP(stamp);
   }
 };
@@ -219,8 +204,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   using Pipe = typename P::Pipe;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
   auto* tiles = reinterpret_cast<typename Pipe::Tiles*>(shared);
-  auto* slabs = reinterpret_cast<Slab*>(tiles + plan.stages);
-  auto& terms = *reinterpret_cast<typename P::Terms*>(slabs + plan.slabs * kConsumerWarps);
+  auto* outputs = reinterpret_cast<typename P::Output*>(tiles + plan.stages);
+  auto& terms = *reinterpret_cast<typename P::Terms*>(outputs + kConsumerWarps);
   Pipe pipeline(tiles, *reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, plan.cluster);
   const int warp = uniform_warp_index();
   STAMP(0);
@@ -245,33 +230,30 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (threadIdx.x >= kThreads - kTermLoaders) P::load_terms(p, plan, terms);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    OutputStage output(slabs + warp * plan.slabs, plan.slabs);
-    P::consume(p, plan, warp, pipeline, terms, output, tma_stores ? &maps.out : nullptr);
+    P::consume(p, plan, warp, pipeline, terms, outputs[warp], tma_stores ? &maps.out : nullptr);
   }
   meet_cluster();
 }
 
 template <Math kMath, int kN>
-Status run(const MatmulParams& p, Plan plan, const Queue& queue) {
+Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   using P = Persistent<kMath, kN>;
-  const int spare_bytes = queue.device.shared_bytes - P::shared_bytes(plan.stages, 0);
-  if (!plan.slabs) plan.slabs = std::min<int>(2, spare_bytes / int(kConsumerWarps * sizeof(Slab)));
-  JQ_REQUIRE(plan.slabs >= 1 && plan.stages <= P::Pipe::kMaxStages && P::shared_bytes(plan.stages, plan.slabs) <= queue.device.shared_bytes, "the plan has too many stages");
+  JQ_REQUIRE(plan.stages <= P::Pipe::kMaxStages && P::shared_bytes(plan.stages) <= queue.device.shared_bytes, "the plan has too many stages");
 
   Maps maps = {};
   JQ_TRY(map_operands(p, kM, kN / plan.cluster, maps.operands, plan.promo));
-  if (tma_can_store(p)) JQ_TRY(map_output(p, Slab::kRows, maps.out));
+  if (tma_can_store(p)) JQ_TRY(map_output(p, kWarpRows, maps.out));
 
   const int64_t tiles = ceil_div<int64_t>(p.m, kM * plan.cluster) * ceil_div<int64_t>(p.n, kN);
   const int64_t clusters = std::min<int64_t>(tiles, queue.device.multiprocessors / plan.cluster);
-  const Grid grid = {clusters * plan.cluster, kThreads, P::shared_bytes(plan.stages, plan.slabs), plan.cluster};
+  const Grid grid = {clusters * plan.cluster, kThreads, P::shared_bytes(plan.stages), plan.cluster};
   return launch(persistent_kernel<kMath, kN>, grid, queue, maps, p, plan, tma_can_store(p));
 }
 
 }  // namespace
 
 Status run_persistent(const MatmulParams& p, const Plan& plan, const Queue& queue) {
-  JQ_REQUIRE(plan.m == kM && (plan.cluster == 1 || plan.cluster == 2) && plan.stages >= 1 && plan.stages <= 16,
+  JQ_REQUIRE(plan.m == kM && (plan.cluster == 1 || plan.cluster == 2) && plan.stages >= 2,
              "the persistent kernel has m = 128, a cluster of 1 or 2, and a few stages");
   return with_math(math_of(p), [&](auto math) {
     switch (plan.n) {

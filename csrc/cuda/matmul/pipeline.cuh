@@ -12,7 +12,7 @@
 namespace jq::cuda {
 
 // TUNING
-#define STAMP(i) do { if (plan.hint == 7 && threadIdx.x == 0 && (i) < 16) { long long* d = (long long*)p.a_scratch.data + (blockIdx.x * 16 + (i)) * 2; long long g; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(g)); d[0] = clock64(); d[1] = g; } } while (0)
+#define STAMP(i) do { if (plan.hint == 7 && threadIdx.x == 0 && (i) < 16) { long long* d = (long long*)p.b_scratch.data + (blockIdx.x * 16 + (i)) * 2; long long g; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(g)); d[0] = clock64(); d[1] = g; } } while (0)
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 inline constexpr int kSwizzleAlignment = 1024;

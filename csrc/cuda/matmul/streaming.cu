@@ -8,6 +8,7 @@
 #include "cuda/cluster.cuh"
 #include "cuda/matmul/epilogue.cuh"
 #include "cuda/matmul/mainloop.cuh"
+#include "cuda/matmul/sum_exchange.cuh"
 #include "cuda/matmul/tensor_map.h"
 
 namespace jq::cuda {
@@ -21,23 +22,17 @@ struct Streaming {
 
   using Pipe = Pipeline<kTokens, kChannels, kBlockScaled>;
   using Sum = SumOf<kMath>;
-  // Takes the place of the stages after the main loop. The padding spreads stores over the banks.
-  using Partials = Sum[kTokens][kChannels + 4];
+  using Exchange = SumExchange<Sum, kTokens, kConsumers>;
 
-  struct alignas(16) Terms {
-    RowTerms token[kTokens];
-    ColumnTerms channel[kChannels];
-    int32_t channel_sum[kChannels];
+  struct Control {
+    typename Pipe::Control pipeline;
+    alignas(16) RowTerms tokens[kTokens];
+    Barrier sums_arrived;
   };
 
-  // Shared memory holds the tiles, then the terms, then the pipeline's controls.
-  __host__ __device__ static int tile_bytes(int stages) {
-    const int bytes = stages * sizeof(typename Pipe::Tiles);
-    return bytes > int(sizeof(Partials)) ? bytes : sizeof(Partials);
-  }
-
-  static int shared_bytes(int stages) {
-    return tile_bytes(stages) + sizeof(Terms) + sizeof(typename Pipe::Control);
+  // Shared memory holds the tiles, the control block, and the slots of the exchange.
+  static int shared_bytes(const Plan& plan) {
+    return plan.stages * sizeof(typename Pipe::Tiles) + sizeof(Control) + Exchange::bytes(plan.cluster);
   }
 
   struct Work {
@@ -58,6 +53,8 @@ struct Streaming {
   };
 
   struct View {
+    [[maybe_unused]] static constexpr bool kPairsSteps = kTokens == 128 && kChannels == 64 && !kBlockScaled;
+
     int warpgroup;
 
     __device__ const void* rows(const typename Pipe::Tiles& tiles) const {
@@ -65,14 +62,14 @@ struct Streaming {
     }
     __device__ const void* columns(const typename Pipe::Tiles& tiles) const { return tiles.a; }
 
-    template <int kColumns>
-    __device__ auto factors(const typename Pipe::Scales& scales, int) const {
-      float of_token[kColumns / 4];
+    __device__ auto factors(const typename Pipe::Scales& scales) const {
+      float of_token[kTokens / 4];
 #pragma unroll
-      for (int i = 0; i < kColumns / 4; ++i) {
-        of_token[i] = scales.a[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2] * scales.b[warpgroup];
+      for (int i = 0; i < kTokens / 4; ++i) {
+        of_token[i] = scales.a[column_of_sum(i / 2 * 4 + i % 2)];
       }
-      return [=](int i) { return of_token[i / 4 * 2 + i % 2]; };
+      const float of_channels = scales.b[warpgroup];
+      return [=](int i) { return of_token[i / 4 * 2 + i % 2] * of_channels; };
     }
   };
 
@@ -103,81 +100,52 @@ struct Streaming {
     }
   }
 
-  __device__ static void load_terms(const MatmulParams& p, const Work& work, Terms& terms) {
-    const int i = threadIdx.x, matrix = p.stack.read();
-    const RowTerms token = i < kTokens ? row_terms(p, work.token + i) : RowTerms{};
-    if (i < kChannels) {
-      if (kMath == Math::kInt8) terms.channel_sum[i] = column_sum(p, work.channel + i, matrix);
-      terms.channel[i] = column_terms(p, work.channel + i, matrix);
-    }
-    if (i < kTokens) terms.token[i] = token;
-  }
+  // What a thread needs for its two channels, which are eight apart.
+  struct Channels {
+    int first;
+    ColumnTerms terms[2];
+    int32_t sums[2];
 
-  __device__ static void publish(const Sum (&totals)[kTokens / 2], Partials& partials) {
-    const int lane = threadIdx.x % kWarpSize;
-    const int channel = threadIdx.x / kWarpSize * 16 + lane / 4;
+    __device__ Channels(const MatmulParams& p, const Work& work)
+        : first(work.channel + threadIdx.x / kWarpSize * kWarpRows + row_of_sum(0)) {
+      const int matrix = p.stack.read();
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      partials[i / 4 * 8 + lane % 4 * 2 + i % 2][channel + i / 2 % 2 * 8] = totals[i];
-    }
-  }
-
-  // A thread takes four channels. The tokens are dealt round the blocks, and then round threads.
-  __device__ static void add_and_store(const MatmulParams& p, const Work& work, int splits,
-                                       const Partials& partials, const Terms& terms) {
-    struct alignas(16) Quad {
-      Sum sums[4];
-    };
-    constexpr int kQuads = kChannels / 4;
-    constexpr int kInFlight = kTokens >= 128 ? 8 : kTokens >= 64 ? 4 : kTokens / 16;  // tokens
-    const int channel = threadIdx.x % kQuads * 4;
-    const int tokens = min(kTokens, int(p.m) - work.token), stride = kConsumers / kQuads * splits;
-    ColumnTerms columns[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) columns[i] = terms.channel[channel + i];
-
-#pragma unroll 1
-    for (int first = work.rank + threadIdx.x / kQuads * splits; first < tokens; first += kInFlight * stride) {
-      Quad totals[kInFlight] = {};
-#pragma unroll 2
-      for (int rank = 0; rank < splits; ++rank) {
-#pragma unroll
-        for (int t = 0; t < kInFlight; ++t) {
-          const int token = first + t * stride;
-          const Quad part = token < tokens ? read_from_block(reinterpret_cast<const Quad&>(partials[token][channel]), rank) : Quad{};
-#pragma unroll
-          for (int i = 0; i < 4; ++i) totals[t].sums[i] += part.sums[i];
-        }
-      }
-#pragma unroll
-      for (int t = 0; t < kInFlight; ++t) {
-        const int token = first + t * stride;
-        if (token >= tokens) break;
-        const RowTerms row = terms.token[token];
-        float out[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const Sum sum = totals[t].sums[i];
-          out[i] = finish(kMath == Math::kInt8 ? remove_zero_point(sum, row, terms.channel_sum[channel + i]) : sum, row, columns[i]);
-        }
-        store_quad(p, work.token + token, work.channel + channel, {out[0], out[1], out[2], out[3]});
+      for (int i = 0; i < 2; ++i) {
+        sums[i] = kMath == Math::kInt8 ? column_sum(p, first + 8 * i, matrix) : 0;
+        terms[i] = column_terms(p, first + 8 * i, matrix);
       }
     }
+  };
+
+  template <class T>
+  __device__ static void finish_and_store(const MatmulParams& p, const Work& work, const Exchange& exchange,
+                                          const Channels& channels, const RowTerms* tokens) {
+    T* const origin = p.out.row<T>(work.token) + channels.first;
+    const int tokens_left = int(p.m) - work.token, channels_left = int(p.n) - channels.first;
+    exchange.for_each_total([&](int group, const Sum (&sums)[4]) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int token = column_of_sum(4 * group + i % 2), side = i / 2;
+        const RowTerms row = tokens[token];
+        const float sum = kMath == Math::kInt8 ? remove_zero_point(sums[i], row, channels.sums[side]) : sums[i];
+        const T value = finish(sum, row, channels.terms[side]);
+        if (token < tokens_left && 8 * side < channels_left) origin[token * p.out.stride + 8 * side] = value;
+      }
+    });
   }
 };
 
 template <Math kMath, int kTokens, int kChannels>
 __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads)
-    streaming_kernel(const __grid_constant__ OperandMaps maps, const __grid_constant__ MatmulParams p, const Plan plan) {
+    streaming_kernel(const __grid_constant__ OperandMaps maps, const MatmulParams p, const Plan plan) {
   using S = Streaming<kMath, kTokens, kChannels>;
-  using Pipe = typename S::Pipe;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
-  auto& partials = *reinterpret_cast<typename S::Partials*>(shared);
-  auto& terms = *reinterpret_cast<typename S::Terms*>(shared + S::tile_bytes(plan.stages));
-  Pipe pipeline(reinterpret_cast<typename Pipe::Tiles*>(shared),
-                *reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, 1);
+  auto* tiles = reinterpret_cast<typename S::Pipe::Tiles*>(shared);
+  auto& control = *reinterpret_cast<typename S::Control*>(tiles + plan.stages);
   STAMP(0);
   const typename S::Work work(p, plan.cluster);
+  typename S::Pipe pipeline(tiles, control.pipeline, plan.stages, 1);
+  const typename S::Exchange exchange(&control + 1, control.sums_arrived, plan.cluster, int(p.m) - work.token);
   const int warp = uniform_warp_index();
 
   if (warp == S::kConsumers / kWarpSize) {
@@ -185,7 +153,11 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads
     if (cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&maps.b);
       cute::prefetch_tma_descriptor(&maps.a);
+      exchange.initialise();
       pipeline.initialise(S::kConsumers / kWarpSize);
+    }
+    arrive_at_cluster();
+    if (cute::elect_one_sync()) {
       const int matrix = p.b_matrix_stride ? p.stack.read() : 0;
 #pragma unroll 1
       for (int i = 0; i < head_start; ++i) S::load_weight(maps, work, work.first_step + i, matrix, pipeline, i);
@@ -197,30 +169,35 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads
       }
     }
     __syncwarp();
-    cutlass::arch::NamedBarrier::arrive(S::kThreads, 1);
     wait_for_previous_kernel();
     if (!plan.late) let_next_kernel_start();
     S::load(p, maps, work, pipeline, head_start);
     let_next_kernel_start();
-  } else {
-    let_next_kernel_start();
-    cutlass::arch::NamedBarrier::sync(S::kThreads, 1);
-    wait_for_previous_kernel();
-    STAMP(1);
-    S::load_terms(p, work, terms);
-    STAMP(2);
-    typename S::Sum totals[kTokens / 2];
-    multiply<kMath, kTokens>(pipeline, work.steps, typename S::View{warp / 4}, totals);
-    STAMP(3);
-    cutlass::arch::NamedBarrier::sync(S::kConsumers, 0);  // no warp still reads a stage
-    S::publish(totals, partials);
+    wait_for_cluster();
+    return;
   }
-  share_with_cluster();
+
+  let_next_kernel_start();
+  meet_cluster();  // every block's barriers are ready
+  STAMP(1);
+  wait_for_previous_kernel();
+  STAMP(2);
+  const RowTerms token = threadIdx.x < kTokens ? row_terms(p, work.token + threadIdx.x) : RowTerms{};
+  const typename S::Channels channels(p, work);
+  if (threadIdx.x < kTokens) control.tokens[threadIdx.x] = token;
+  cutlass::arch::NamedBarrier::sync(S::kConsumers, 0);
+
+  typename S::Sum totals[kTokens / 2];
+  multiply<kMath, kTokens>(pipeline, work.steps, typename S::View{warp / 4}, totals);
+  STAMP(3);
+  exchange.trade(totals);
   STAMP(4);
-  if (warp < S::kConsumers / kWarpSize) S::add_and_store(p, work, plan.cluster, partials, terms);
+  switch (p.out.dtype) {
+    case DType::kBfloat16: S::template finish_and_store<bfloat16>(p, work, exchange, channels, control.tokens); break;
+    case DType::kFloat16: S::template finish_and_store<half>(p, work, exchange, channels, control.tokens); break;
+    default: S::template finish_and_store<float>(p, work, exchange, channels, control.tokens);
+  }
   STAMP(5);
-  meet_cluster();
-  STAMP(6);
 }
 
 template <Math kMath, int kTokens, int kChannels>
@@ -230,7 +207,7 @@ Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   // Rows of a stage past the last token are left as they are, and give sums that nobody reads.
   JQ_TRY(map_operands(p, std::min<int64_t>(p.m, kTokens), kChannels, maps, plan.promo));
   const int64_t tiles = ceil_div<int64_t>(p.m, kTokens) * ceil_div<int64_t>(p.n, kChannels);
-  const Grid grid = {tiles * plan.cluster, S::kThreads, S::shared_bytes(plan.stages), plan.cluster};
+  const Grid grid = {tiles * plan.cluster, S::kThreads, S::shared_bytes(plan), plan.cluster};
   JQ_REQUIRE(plan.stages <= S::Pipe::kMaxStages && grid.shared_bytes <= queue.device.shared_bytes, "the plan has too many stages");
   return launch(streaming_kernel<kMath, kTokens, kChannels>, grid, queue, maps, p, plan);
 }
@@ -250,7 +227,7 @@ Status run_for_tokens(const MatmulParams& p, const Plan& plan, const Queue& queu
 
 Status run_streaming(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   JQ_REQUIRE(plan.n == 64 || plan.n == 128, "the streaming kernel has n = 64 or 128");
-  JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 1,
+  JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 2,
              "the plan's cluster or stages is out of range");
   return with_math(math_of(p), [&](auto math) {
     return plan.n == 64 ? run_for_tokens<math(), 64>(p, plan, queue)

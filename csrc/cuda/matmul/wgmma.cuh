@@ -1,7 +1,4 @@
 // Hopper's warpgroup product: 64 rows by `kWidth` columns, with both operands in shared memory.
-//
-// Thread t of a warpgroup holds kWidth / 2 sums. Sum i is at row 16 * (t / 32) + t % 32 / 4 +
-// 8 * (i / 2 % 2), and column 8 * (i / 4) + 2 * (t % 4) + i % 2.
 #pragma once
 
 #include <cute/arch/mma_sm90_desc.hpp>
@@ -15,6 +12,11 @@ namespace jq::cuda {
 
 inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kWarpRows = 16;
+
+// Each thread holds kWidth / 2 sums of its warp's rows. This is where sum i lies.
+__device__ __forceinline__ int row_of_sum(int i) { return threadIdx.x % kWarpSize / 4 + i / 2 % 2 * 8; }
+__device__ __forceinline__ int column_of_sum(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 // The type in which the tensor cores sum.
 template <Math kMath>
@@ -73,9 +75,10 @@ __device__ __forceinline__ void start_product(uint32_t rows, uint32_t columns, S
   cute::warpgroup_commit_batch();
 }
 
-template <class Sum, int kCount>
+// `kLater` products that were started after this one may still be running.
+template <int kLater = 0, class Sum, int kCount>
 __device__ __forceinline__ void wait_for_product(Sum (&sums)[kCount]) {
-  cute::warpgroup_wait<0>();
+  cute::warpgroup_wait<kLater>();
   pin(sums);
 }
 

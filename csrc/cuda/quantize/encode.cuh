@@ -79,27 +79,23 @@ __device__ __forceinline__ auto encoder(Scale scale) {
 }
 
 // Calls `use` with the function from `Floats` to `Codes` that a group needs. Choosing once, outside
-// the caller's loop, leaves that loop free of branches.
+// the caller's loop, leaves that loop free of branches. No value's magnitude is above `largest`.
 template <class Use>
-__device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler scaler, Use use) {
+__device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler scaler, float largest, Use use) {
+  const auto with_format = [&](auto scale) {
+    is_fp8(p.rule) ? use(encoder<Fp8>(scale)) : use(encoder<Int8>(scale));
+  };
   const auto multiply = [=](float x) { return __fmul_rn(x, scaler.multiplier); };
   if (scaler.gives_zeros()) {
     use([](const Floats&) { return Codes{}; });
-  } else if (p.rule == Rule::kFp8Row) {
-    const bool is_capped = p.amax_limit || p.bounds.limit < INFINITY;
-    if (!is_capped && is_moderate(scaler.scale)) {
-      use(encoder<Fp8>([=](float x) { return divide(x, scaler); }));
-    } else {
-      use(encoder<Fp8>(CarefulDivider(scaler)));
-    }
-  } else if (is_fp8(p.rule)) {
-    use(encoder<Fp8>(multiply));
-  } else if (p.rule == Rule::kInt8Dynamic) {
-    use(encoder<Int8>(multiply));
-  } else if (p.rule == Rule::kInt8Static) {
-    use(encoder<Int8>(CarefulDivider(scaler)));
-  } else {
+  } else if (p.zero_point) {
     use(encoder<Int8>([=](float x) { return add_zero_point(multiply(x), scaler.zero_point); }));
+  } else if (!divides(p.rule)) {
+    with_format(multiply);
+  } else if (is_moderate(scaler.scale) && isfinite(multiply(largest))) {
+    with_format([=](float x) { return divide(x, scaler); });
+  } else {
+    with_format(CarefulDivider(scaler));
   }
 }
 

@@ -64,9 +64,10 @@ struct HighEnd;
 struct LowEnd;
 
 __device__ __forceinline__ Range reduce(Range range, Scope scope, bool symmetric) {
-  range.high = reduce_max<HighEnd>(range.high, scope);
-  if (!symmetric) range.low = -reduce_max<LowEnd>(-range.low, scope);
-  return range;
+  if (symmetric) {  // magnitudes are in the order of their bits
+    return {0.0f, __int_as_float(reduce<Max, HighEnd>(__float_as_int(range.high), scope))};
+  }
+  return {-reduce_max<LowEnd>(-range.low, scope), reduce_max<HighEnd>(range.high, scope)};
 }
 
 // A group that spans blocks gathers its range where its scale and zero point will be, so it needs

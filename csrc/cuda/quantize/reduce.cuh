@@ -9,8 +9,11 @@ namespace jq::cuda {
 // The threads that reduce together: an aligned power of two within a warp, or else a whole
 // one-dimensional block, and then perhaps all the blocks of its cluster.
 struct Scope {
-  int threads;
-  int blocks = 1;
+  bool within_warp;
+  int threads, blocks;
+
+  __device__ static Scope of(int threads, int blocks = 1) { return {threads <= kWarpSize, threads, blocks}; }
+  __device__ static Scope block() { return {false, int(blockDim.x), 1}; }
 };
 
 struct Sum {
@@ -44,7 +47,7 @@ struct Max {
 // Each reduction in a kernel has a `Tag` of its own, and with it its own shared memory.
 template <class Op, class Tag, class Value = typename Op::Value>
 __device__ __forceinline__ Value reduce(Value value, Scope scope) {
-  if (scope.threads <= kWarpSize) return Op::over_lanes(value, scope.threads);
+  if (scope.within_warp) return Op::over_lanes(value, scope.threads);
 
   value = Op::over_lanes(value, kWarpSize);
   __shared__ Value of_warp[kWarpSize];
@@ -59,7 +62,7 @@ __device__ __forceinline__ Value reduce(Value value, Scope scope) {
     __shared__ Value of_block;
     if (threadIdx.x == 0) of_block = value;
     share_with_cluster();
-    value = lane < scope.blocks ? read_from_block(of_block, lane) : Op::kIdentity;
+    value = lane < scope.blocks ? in_block(of_block, lane) : Op::kIdentity;
     value = Op::over_lanes(value, kWarpSize);
     meet_cluster();
   }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
@@ -21,32 +22,40 @@ bool is_aligned(const QuantizeParams& p) {
 }
 
 // Several loads in flight keep memory busy; but a small call is quickest with the most threads.
-int preferred_chunks(const QuantizeParams& p, const Device& device) {
+int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
+  if (form == Form::kQuadTeams) return 4;
   const bool small = p.rows * p.columns <= int64_t{device.multiprocessors} * 4096;
-  return tuning("JQ_CHUNKS", small ? 1 : 4);
+  if (form == Form::kBlockTeams && small) return tuning("JQ_CHUNKS", 1);
+  return tuning("JQ_CHUNKS", form == Form::kUnaligned || normalises(p.producer) ? 8 : 4);
 }
 
-RowLayout lay_out(const QuantizeParams& p, const Device& device, bool aligned) {
+RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   const Grouping& g = p.grouping;
-  const int group_chunks = ceil_div<int64_t>(g.group_columns + (aligned ? 0 : kChunk - 1), kChunk);
+  const int lead = form == Form::kUnaligned ? kChunk - 1 : 0;
+  const int group_chunks = ceil_div<int64_t>(g.group_columns + lead, kChunk);
   const bool shares_row = normalises(p.producer) || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
-  const int max_threads = shares_row ? tuning("JQ_MAX", kMaxRowThreads) : tuning("JQ_BLOCK", kBlockThreads);
+  int max_threads = shares_row ? kMaxRowThreads : tuning("JQ_BLOCK", kBlockThreads);
 
-  // Threads that share a row should fit in one block.
-  const int most_chunks = max_chunks(p.producer, p.x.dtype);
-  int chunks = std::min(most_chunks, preferred_chunks(p, device));
-  while (shares_row && chunks < most_chunks && p.columns + (aligned ? 0 : kChunk - 1) > chunks * kChunk * max_threads) chunks *= 2;
+  // Threads that share a row should fit in one block. Failing that, small blocks pack best.
+  const int most_chunks = max_chunks(p.producer, p.x.dtype, form);
+  int chunks = std::min(most_chunks, preferred_chunks(p, device, form));
+  if (shares_row) {
+    const auto fits = [&](int threads) { return p.columns + lead <= chunks * kChunk * threads; };
+    while (chunks < most_chunks && !fits(max_threads)) chunks *= 2;
+    if (!fits(max_threads) && fits(max_threads / 2 * kMaxCluster)) max_threads /= 2;
+  }
   const int group_threads = ceil_div(group_chunks, chunks);
 
-  RowLayout layout = {.aligned = aligned, .rows_per_block = 1};
+  RowLayout layout = {.form = form, .rows_per_block = 1};
   int teams_per_group = 1;
-  if (group_threads <= kWarpSize) {
+  if (group_threads <= kWarpSize && form != Form::kBlockTeams) {
+    // Fewer than four lanes would write less than a sector at a time.
     layout.lanes = std::bit_ceil<unsigned>(std::max(group_threads, std::min(group_chunks, 4)));
     const int64_t row_threads = g.groups_across * layout.lanes;
     layout.blocks_per_row = ceil_div<int64_t>(row_threads, max_threads);
     const int threads = ceil_div<int64_t>(row_threads, layout.blocks_per_row);
     layout.threads = threads <= kWarpSize ? std::bit_ceil<unsigned>(threads) : round_up(threads, kWarpSize);
-    if (threads <= kWarpSize) layout.rows_per_block = tuning("JQ_BLOCK", kBlockThreads) / layout.threads;
+    if (threads <= kWarpSize) layout.rows_per_block = kBlockThreads / layout.threads;
   } else {
     teams_per_group = ceil_div(group_threads, max_threads);
     layout.threads = layout.lanes = round_up(ceil_div(group_threads, teams_per_group), kWarpSize);
@@ -61,13 +70,33 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, bool aligned) {
   return layout;
 }
 
+std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Device& device) {
+  const Grouping& g = p.grouping;
+  const bool one_static_scale = is_static(p.rule) && g.count == 1;
+  const bool row_by_row = p.measures() && g.group_rows == 1;
+  if (p.x.dtype == DType::kFloat32 || p.zero_point || !(one_static_scale || row_by_row) ||
+      p.rows > kMaxGridRows || p.columns <= kWarpSize * 4 * kChunk) {
+    return std::nullopt;
+  }
+  if (g.groups_across > 1 && g.group_columns != kScaleBlock) return std::nullopt;
+
+  const Form form = g.groups_across == 1 ? Form::kBlockTeams : Form::kQuadTeams;
+  const RowLayout layout = lay_out(p, device, form);
+  const bool shares_row = normalises(p.producer) || (row_by_row && form == Form::kBlockTeams);
+  if (shares_row && layout.blocks_per_row > 1) return std::nullopt;
+  return layout;
+}
+
 }  // namespace
 
 RowLayout lay_out_rows(const QuantizeParams& p, const Device& device) {
-  const RowLayout layout = lay_out(p, device, is_aligned(p));
-  // Only the general kernel can read a whole row again for its norm.
-  const bool rereads = normalises(p.producer) && layout.cluster < layout.blocks_per_row;
-  return rereads ? lay_out(p, device, false) : layout;
+  if (is_aligned(p)) {
+    if (const auto layout = lay_out_common_case(p, device)) return *layout;
+    const RowLayout layout = lay_out(p, device, Form::kAligned);
+    // Only the last form can read a whole row again for its norm.
+    if (!normalises(p.producer) || layout.cluster == layout.blocks_per_row) return layout;
+  }
+  return lay_out(p, device, Form::kUnaligned);
 }
 
 bool rows_fit_one_pass(const QuantizeParams& p, const Device& device) {

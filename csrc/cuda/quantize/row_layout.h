@@ -8,11 +8,21 @@
 namespace jq::cuda {
 
 inline constexpr int kMaxRowThreads = 512;
+inline constexpr int64_t kMaxGridRows = 65535;
+
+// The kernel is compiled in four forms. The first two serve what models do at every layer, on
+// aligned 16-bit rows with symmetric codes, and know most of their layout at compile time.
+enum class Form : uint8_t {
+  kBlockTeams,  // a row has one scale, and is in one block unless the scale is static
+  kQuadTeams,   // four lanes take a group of 128
+  kAligned,
+  kUnaligned,
+};
 
 // The part of a group that lies in one row belongs to one or more teams. A team is a few lanes of a
 // warp, or a whole block. A thread's chunks are interleaved with those of the other lanes.
 struct RowLayout {
-  bool aligned;
+  Form form;
   int chunks;          // for each thread
   int lanes;           // in a team: a power of two up to 32, or else `threads`
   int lane_bits;       // the low bits of `threadIdx.x` that say which lane
@@ -25,8 +35,9 @@ struct RowLayout {
 };
 
 // The most chunks that a thread holds, of each input.
-constexpr int max_chunks(Producer producer, DType dtype) {
-  return !has_two_inputs(producer) && dtype != DType::kFloat32 ? 8 : 4;
+constexpr int max_chunks(Producer producer, DType dtype, Form form) {
+  if (dtype == DType::kFloat32 || has_two_inputs(producer) || form == Form::kQuadTeams) return 4;
+  return producer == Producer::kPlain || form == Form::kBlockTeams ? 8 : 4;
 }
 
 RowLayout lay_out_rows(const QuantizeParams& params, const Device& device);

@@ -32,39 +32,42 @@ __device__ float reread_squares(const QuantizeParams& p, int64_t row) {
   return squares;
 }
 
-template <class T, int kCount, bool kAligned>
+template <class T, int kCount, Form kForm>
 __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayout& layout,
-                                          const Share<kCount, kAligned>& share, Chunk<T> (&x)[kCount]) {
-  const bool same_dtype = kAligned || p.weight.dtype == kDTypeOf<T>;
-  Chunk<T> weight[kCount];
-  if (same_dtype) share.load(static_cast<const T*>(p.weight.data), weight);
-
+                                          const Share<kCount, kForm>& share, Chunk<T> (&x)[kCount]) {
   float squares = 0.0f;
-  if (kAligned || layout.cluster == layout.blocks_per_row) {
+  if (share.kAligned || layout.cluster == layout.blocks_per_row) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) squares += sum_of_squares(x[i]);
   } else {
     squares = reread_squares<T>(p, share.row);
   }
-  squares = reduce<Sum, Sum>(squares, {layout.threads, layout.cluster});
+  const Scope row = share.kCommon ? Scope::block() : Scope::of(layout.threads, layout.cluster);
+  const float inverse_rms = 1.0f / sqrtf(reduce<Sum, Sum>(squares, row) / float(int(p.columns)) + p.eps);
   keep_packed(x);
-  const float inverse_rms = 1.0f / sqrtf(squares / float(int(p.columns)) + p.eps);
 
+  // The weight is in L1. Loaded any earlier, it would take registers from rows in flight.
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const Chunk<T> normed = scale_by(x[i], inverse_rms);
-    x[i] = same_dtype ? combine(normed, weight[i], Multiply{})
-                      : weigh(normed, p.weight, share.first_column, share.window(i));
+    if (share.kAligned || p.weight.dtype == kDTypeOf<T>) {
+      const T* weight = static_cast<const T*>(p.weight.data) + share.first_column;
+      x[i] = combine(normed, share.window(i).load(weight), Multiply{});
+    } else {
+      x[i] = weigh(normed, p.weight, share.first_column, share.window(i));
+    }
   }
 }
 
-template <class T, Producer kProducer, int kCount, bool kAligned>
+template <class T, Producer kProducer, int kCount, Form kForm>
 __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout& layout, Pass pass,
-                                        const Share<kCount, kAligned>& share, Chunk<T> (&x)[kCount]) {
+                                        const Share<kCount, kForm>& share, Chunk<T> (&x)[kCount]) {
+  Chunk<T> second[kCount];
   share.load(p.x.row<T>(share.row), x);
+  if (has_two_inputs(kProducer)) share.load(p.second.row<T>(share.row), second);
+  share.load_edges(p.x.row<T>(share.row), x);
   if constexpr (has_two_inputs(kProducer)) {
-    Chunk<T> second[kCount];
-    share.load(p.second.row<T>(share.row), second);
+    share.load_edges(p.second.row<T>(share.row), second);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       x[i] = kProducer == Producer::kSiluMul ? silu_mul(x[i], second[i]) : combine(x[i], second[i], Add{});
@@ -74,36 +77,52 @@ __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout
   if constexpr (normalises(kProducer)) normalise(p, layout, share, x);
 }
 
-template <class T, Producer kProducer, int kCount, bool kAligned>
-__global__ void __launch_bounds__(kMaxRowThreads, sizeof(T) == 4 || (kCount == 8 && normalises(kProducer)) ? 1 : kProducer == Producer::kPlain && kCount <= 4 ? 3 : 2)
-    row_kernel(const QuantizeParams p, const RowLayout layout, const Pass pass) {
+// Blocks of the largest size that should fit on a multiprocessor; this caps the registers.
+constexpr int resident_blocks(DType dtype, Producer producer, int chunks, Form form) {
+  if (dtype == DType::kFloat32) return 1;
+  return chunks <= 4 && !has_two_inputs(producer) && form != Form::kUnaligned ? 3 : 2;
+}
+
+template <class T, Producer kProducer, int kCount, Form kForm>
+__global__ void __launch_bounds__(kMaxRowThreads, resident_blocks(kDTypeOf<T>, kProducer, kCount, kForm))
+    row_kernel(QuantizeParams p, const RowLayout layout, const Pass pass) {
+  using Share = Share<kCount, kForm>;
   let_next_kernel_start();
+  if (Share::kCommon) {  // true already; saying so removes code
+    p.zero_point = nullptr;
+    p.given_low = p.given_high = nullptr;
+  }
   // Encoding runs backwards after a measuring pass, which leaves the last rows in L2.
-  const Share<kCount, kAligned> share(p, layout, pass == Pass::kEncode && p.given_high);
-  const int64_t group = p.grouping.first_group_of_row(share.row) + share.group;
+  const Share share(p, layout, pass == Pass::kEncode && p.given_high);
+  const int64_t group = share.group + (Share::kCommon ? share.row * p.grouping.groups_across : p.grouping.first_group_of_row(share.row));
+  const bool measures = kForm == Form::kQuadTeams || pass != Pass::kEncode;
   wait_for_previous_kernel();
 
   // Asked for first, so that it arrives with the values.
   Known known;
-  if (pass == Pass::kEncode) known = p.known(group);
+  if (!measures) known = Share::kCommon ? Known{*p.scale} : p.known(group);
   Chunk<T> x[kCount];
   produce<T, kProducer>(p, layout, pass, share, x);
 
-  if (pass != Pass::kEncode) {
-    const bool symmetric = !has_zero_point(p.rule);
-    const Scope scope = {layout.lanes, pass == Pass::kWhole ? layout.teams_per_group.divisor : 1};
-    const Range own = measure(x, [&](int i) { return share.window(i); }, symmetric);
-    known.range = reduce(own, scope, symmetric);
-    if (pass == Pass::kMeasure) {
+  const bool symmetric = !p.zero_point;
+  Range own = {0.0f, INFINITY};
+  if (measures || divides(p.rule)) own = measure(x, [&](int i) { return share.window(i); }, symmetric);
+  if (measures) {
+    const int blocks = pass == Pass::kWhole ? layout.teams_per_group.divisor : 1;
+    const Scope team = kForm == Form::kBlockTeams  ? Scope::block()
+                       : kForm == Form::kQuadTeams ? Scope::of(4)
+                                                   : Scope::of(layout.lanes, blocks);
+    known.range = reduce(own, team, symmetric);
+    if (!Share::kCommon && pass == Pass::kMeasure) {
       if (share.leader) merge_into_memory(p, group, known.range);
       return;
     }
   }
-  const Scaler scaler = p.scaler(known);
-  if (pass == Pass::kWhole && share.leader && share.part == 0) p.store_scaler(group, scaler);
+  const Scaler scaler = measures ? dynamic_scaler(p.rule, known.range, p.amax_bounds()) : p.scaler(known);
+  if (measures && share.leader && share.part == 0) p.store_scaler(group, scaler);
 
   Codes codes[kCount];
-  with_encoder(p, scaler, [&](auto encode) {
+  with_encoder(p, scaler, own.high, [&](auto encode) {
     keep_packed(x);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) codes[i] = encode(widen(x[i]));
@@ -111,17 +130,26 @@ __global__ void __launch_bounds__(kMaxRowThreads, sizeof(T) == 4 || (kCount == 8
   share.store(p.codes.row<uint8_t>(share.row), codes);
 }
 
+template <class T, Producer kProducer, Form kForm>
+auto kernel_for(int chunks) {
+  if constexpr (max_chunks(kProducer, kDTypeOf<T>, kForm) == 8) {
+    if (chunks > 4) return row_kernel<T, kProducer, 8, kForm>;
+  }
+  if constexpr (kForm == Form::kBlockTeams) {
+    if (chunks == 1) return row_kernel<T, kProducer, 1, kForm>;
+    if constexpr (std::is_same_v<T, bfloat16>) { if (chunks == 2) return row_kernel<T, kProducer, 2, kForm>; }  // TUNING
+  }
+  return row_kernel<T, kProducer, 4, kForm>;
+}
+
 template <class T, Producer kProducer>
 auto kernel_for(const RowLayout& layout) {
-  if constexpr (std::is_same_v<T, bfloat16>) {  // TUNING
-    if (layout.aligned && layout.chunks == 2) return row_kernel<T, kProducer, 2, true>;
-    if (!layout.aligned && layout.chunks <= 2) return row_kernel<T, kProducer, 2, false>;
+  if constexpr (sizeof(T) == 2) {
+    if (layout.form == Form::kBlockTeams) return kernel_for<T, kProducer, Form::kBlockTeams>(layout.chunks);
+    if (layout.form == Form::kQuadTeams) return kernel_for<T, kProducer, Form::kQuadTeams>(layout.chunks);
   }
-  if constexpr (max_chunks(kProducer, kDTypeOf<T>) == 8) {
-    if (layout.chunks > 4) return layout.aligned ? row_kernel<T, kProducer, 8, true> : row_kernel<T, kProducer, 8, false>;
-  }
-  if (!layout.aligned) return row_kernel<T, kProducer, 4, false>;
-  return layout.chunks == 1 ? row_kernel<T, kProducer, 1, true> : row_kernel<T, kProducer, 4, true>;
+  return layout.form == Form::kAligned ? kernel_for<T, kProducer, Form::kAligned>(layout.chunks)
+                                       : kernel_for<T, kProducer, Form::kUnaligned>(layout.chunks);
 }
 
 template <class T>
@@ -137,11 +165,10 @@ auto kernel_for(Producer producer, const RowLayout& layout) {
 }  // namespace
 
 Status quantize_rows(const QuantizeParams& p, Pass pass, const Queue& queue) {
-  constexpr int64_t kMaxGridY = 65535;
   const RowLayout layout = lay_out_rows(p, queue.device);
   const auto kernel = with_float_type(p.x.dtype, [&]<class T>(T) { return kernel_for<T>(p.producer, layout); });
   const int64_t blocks_down = ceil_div<int64_t>(p.rows, layout.rows_per_block);
-  const int64_t layers = ceil_div(blocks_down, kMaxGridY);
+  const int64_t layers = ceil_div(blocks_down, kMaxGridRows);
   const Grid grid = {.blocks = layout.blocks_per_row,
                      .threads = dim3(layout.threads, layout.rows_per_block),
                      .cluster = layout.cluster,

@@ -10,8 +10,11 @@ namespace jq::cuda {
 // group has no elements, but takes part in reductions.
 //
 // Where rows are not aligned, a group's first chunk starts early, so that its codes are aligned.
-template <int kCount, bool kAligned>
+template <int kCount, Form kForm>
 struct Share {
+  static constexpr bool kAligned = kForm != Form::kUnaligned;
+  static constexpr bool kCommon = kForm == Form::kBlockTeams || kForm == Form::kQuadTeams;
+
   unsigned row;
   int group;    // along the row
   int part;     // which of its group's teams this thread is in
@@ -20,6 +23,61 @@ struct Share {
   int begin, end;  // of the group, counted from `first_column`
 
   __device__ Share(const QuantizeParams& p, const RowLayout& layout, bool backwards) {
+    if constexpr (kCommon) {
+      place_in_common_form(p, layout);
+    } else {
+      place(p, layout, backwards);
+    }
+  }
+
+  __device__ Window<kAligned> window(int chunk) const { return {chunk * step, begin, end}; }
+
+  // Starts to load the whole chunks, and makes the others zero.
+  template <class T>
+  __device__ __forceinline__ void load(const T* row_start, Chunk<T> (&chunks)[kCount]) const {
+    const T* source = row_start + first_column;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) chunks[i] = {};
+    with_widest_unit<T, kAligned>(source, [&]<class Unit>(Unit) {
+      for_whole_chunks([&](int i) { chunks[i] = load_whole<Unit>(source + i * step); });
+    });
+  }
+
+  // Fills in the partial chunks. This waits for memory, so it comes after every `load`.
+  template <class T>
+  __device__ __forceinline__ void load_edges(const T* row_start, Chunk<T> (&chunks)[kCount]) const {
+    for_partial_chunks([&](int i) { chunks[i] = window(i).load_part(row_start + first_column); });
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* row_start, const Chunk<T> (&chunks)[kCount]) const {
+    T* target = row_start + first_column;
+    with_widest_unit<T, kAligned || sizeof(T) == 1>(target, [&]<class Unit>(Unit) {
+      for_whole_chunks([&](int i) { store_whole<Unit>(target + i * step, chunks[i]); });
+    });
+    for_partial_chunks([&](int i) { window(i).store_part(target, chunks[i]); });
+  }
+
+ private:
+  __device__ void place_in_common_form(const QuantizeParams& p, const RowLayout& layout) {
+    row = blockIdx.y;
+    part = begin = 0;
+    if constexpr (kForm == Form::kBlockTeams) {
+      group = 0;
+      step = blockDim.x * kChunk;
+      first_column = blockIdx.x * layout.chunks * step + threadIdx.x * kChunk;
+      end = min(int(p.columns) - first_column, layout.chunks * step);
+      leader = threadIdx.x == 0;
+    } else {
+      group = (blockIdx.x * blockDim.x + threadIdx.x) / 4;
+      step = 4 * kChunk;
+      first_column = group * kScaleBlock + threadIdx.x % 4 * kChunk;
+      end = int(p.columns) - first_column;
+      leader = threadIdx.x % 4 == 0 && end > 0;
+    }
+  }
+
+  __device__ void place(const QuantizeParams& p, const RowLayout& layout, bool backwards) {
     unsigned along = blockIdx.x, down = blockIdx.z * gridDim.y + blockIdx.y;
     if (backwards) {
       along = gridDim.x - 1 - along;
@@ -43,30 +101,6 @@ struct Share {
     end = exists ? min(begin + min(width, int(p.columns) - left), layout.chunks * step) : 0;
   }
 
-  __device__ Window<kAligned> window(int chunk) const { return {chunk * step, begin, end}; }
-
-  // Elements that are not this thread's read as zero. All loads are in flight together.
-  template <class T>
-  __device__ __forceinline__ void load(const T* row_start, Chunk<T> (&chunks)[kCount]) const {
-    const T* source = row_start + first_column;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) chunks[i] = {};
-    with_widest_unit<T, kAligned>(source, [&]<class Unit>(Unit) {
-      for_whole_chunks([&](int i) { chunks[i] = load_whole<Unit>(source + i * step); });
-    });
-    for_partial_chunks([&](int i) { chunks[i] = window(i).load_part(source); });
-  }
-
-  template <class T>
-  __device__ __forceinline__ void store(T* row_start, const Chunk<T> (&chunks)[kCount]) const {
-    T* target = row_start + first_column;
-    with_widest_unit<T, kAligned || sizeof(T) == 1>(target, [&]<class Unit>(Unit) {
-      for_whole_chunks([&](int i) { store_whole<Unit>(target + i * step, chunks[i]); });
-    });
-    for_partial_chunks([&](int i) { window(i).store_part(target, chunks[i]); });
-  }
-
- private:
   template <class Visit>
   __device__ __forceinline__ void for_whole_chunks(Visit visit) const {
 #pragma unroll

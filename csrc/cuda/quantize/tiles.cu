@@ -70,7 +70,7 @@ struct Tile {
     Codes codes[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) {
-      with_encoder(p, scaler_of(j), [&](auto encode) { codes[j] = encode(down_column(j)); });
+      with_encoder(p, scaler_of(j), INFINITY, [&](auto encode) { codes[j] = encode(down_column(j)); });
     }
     if (!kTransposes) transpose(codes);
 #pragma unroll
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
   } else {
     const bool symmetric = !has_zero_point(p.rule);
     Range range = measure(tile.x, [&](int i) { return tile.window(i); }, symmetric);
-    range = reduce(range, {kTileThreads}, symmetric);
+    range = reduce(range, Scope::block(), symmetric);
     if (threadIdx.x == 0) {
       scalers[0] = dynamic_scaler(p.rule, range, p.amax_bounds());
       const int64_t transposed_tile = int64_t{tile.across} * layout.tiles_down + tile.down;
