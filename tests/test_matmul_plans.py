@@ -25,14 +25,15 @@ PLANS = [
     "portable",
     "portable widen=1",
     "portable m=32 n=32",
-    "streaming m=16 n=64 cluster=8 stages=4 prefetch=4",
+    "streaming m=16 n=64 cluster=8 stages=4",
     "streaming m=32 n=128 cluster=3 stages=3",
-    "streaming m=64 n=64 stages=6",
-    "streaming m=128 n=64 cluster=2 stages=6",
-    "streaming m=128 n=128 cluster=2 stages=3",
-    "persistent m=128 n=128 stages=5",
-    "persistent m=128 n=192 cluster=2 stages=4",
-    "persistent m=128 n=256 cluster=2 stages=3",
+    "streaming m=64 n=64 stages=8",
+    "streaming m=64 n=128 cluster=2 stages=2",
+    "streaming m=128 n=64 cluster=2 stages=8",
+    "persistent m=128 n=64",
+    "persistent m=128 n=128 cluster=2",
+    "persistent m=128 n=192",
+    "persistent m=128 n=256 cluster=2",
 ]
 
 # M, N, K. Tiles are partial on every side, and the last K is long enough to wrap any pipeline.
@@ -41,13 +42,8 @@ SHAPES = [(1, 8, 16), (7, 131, 491), (130, 264, 576), (300, 523, 128), (33, 136,
 pytestmark = pytest.mark.only("cuda")
 
 
-def takes(plan, maths):
-    """Whether the kernel of `plan` exists for this kind of product."""
-    return True
-
-
 def plans_with(kinds):
-    pairs = [pair for pair in itertools.product(PLANS, kinds) if takes(*pair)]
+    pairs = list(itertools.product(PLANS, kinds))
     return pytest.mark.parametrize(("plan", "maths"), pairs)
 
 
@@ -111,7 +107,7 @@ def test_every_plan_gives_int8_the_same_bits(on):
     """This is what keeps a row independent of the size of its batch."""
     operands = (*data.operands("int8_zero_point", 70, 264, 2048), data.floats((264,), "float32"))
     expected = on.call(jq.scaled_matmul, *operands, out_dtype="float32")
-    for plan in (plan for plan in PLANS if takes(plan, "int8_zero_point")):
+    for plan in PLANS:
         with case(plan):
             got = on.call(matmul_with_plan, *operands, plan=plan, out_dtype="float32")
             assert_same_bits(got, expected)

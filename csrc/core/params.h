@@ -125,6 +125,7 @@ struct MatmulParams {
   FloatVector bias;
   Matrix out;
 
+  bool b_is_ready;  // the kernel just before this product writes neither `b` nor the index
   Matrix a_scratch, b_scratch;  // room for an aligned copy of an operand that needs one
 };
 

@@ -53,7 +53,8 @@ __device__ __forceinline__ Chunk<T> round_to(const Floats& floats) {
 }
 
 template <class T>
-using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
+                                std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
 
 // Calls `visit` with the widest type through which a chunk at `pointer` can be moved.
 template <class T, bool kAligned, class Visit>
@@ -91,7 +92,9 @@ struct Window {
   __device__ bool any() const {
     return kAligned ? column < end : max(column, begin) < min(column + kChunk, end);
   }
-  __device__ bool whole() const { return kAligned ? any() : column >= begin && column + kChunk <= end; }
+  __device__ bool whole() const {
+    return kAligned ? any() : column >= begin && column + kChunk <= end;
+  }
   __device__ bool has(int i) const { return column + i >= begin && column + i < end; }
 
   // Elements outside the window read as zero.
@@ -99,7 +102,8 @@ struct Window {
   __device__ __forceinline__ Chunk<T> load(const T* row) const {
     Chunk<T> chunk = {};
     if (whole()) {
-      with_widest_unit<T, kAligned>(row + column, [&]<class Unit>(Unit) { chunk = load_whole<Unit>(row + column); });
+      with_widest_unit<T, kAligned>(
+          row + column, [&]<class Unit>(Unit) { chunk = load_whole<Unit>(row + column); });
     } else if (any()) {
       chunk = load_part(row);
     }

@@ -8,21 +8,13 @@ namespace jq::cuda {
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
 
-// The two halves of a barrier that orders no writes.
-__device__ __forceinline__ void arrive_at_cluster() {
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void wait_for_cluster() {
-  __syncwarp();
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-// Keeps a block alive while others still use its shared memory.
+// Orders no writes. It keeps a block alive while others still use its shared memory.
 __device__ __forceinline__ void meet_cluster() {
-  arrive_at_cluster();
-  wait_for_cluster();
+  __syncwarp();
+  asm volatile(
+      "barrier.cluster.arrive.relaxed.aligned;"
+      "barrier.cluster.wait.aligned;" ::
+          : "memory");
 }
 
 // Lets the other blocks read what this one has written to its own shared memory.

@@ -14,6 +14,7 @@ Status query(int ordinal, Device& device) {
       cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal)));
   JQ_TRY(check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
                                       ordinal)));
+  device.shared_bytes -= kStaticSharedBytes;
   cudaFuncAttributes attributes;
   if (const Status status = check(cudaFuncGetAttributes(&attributes, probe)); !status.ok()) {
     return failed("the kernels need a GPU of compute capability 8.0 or later (" + status.message +
@@ -74,8 +75,8 @@ std::vector<DeviceSummary> list_devices() {
     cudaDeviceProp properties;
     if (!check(cudaGetDeviceProperties(&properties, ordinal)).ok()) break;
     const int capability = 10 * properties.major + properties.minor;
-    devices.push_back(
-        {properties.name, capability, properties.multiProcessorCount, describe_kernels(capability)});
+    devices.push_back({properties.name, capability, properties.multiProcessorCount,
+                       describe_kernels(capability)});
   }
   return devices;
 }

@@ -6,9 +6,12 @@
 
 namespace jq::cuda {
 
+inline constexpr int kMaxCluster = 8;
+inline constexpr int kStaticSharedBytes = 1024;  // set aside for a kernel's `__shared__` variables
+
 struct Device {
   int multiprocessors;
-  int shared_bytes;  // the most that one block may have
+  int shared_bytes;  // the most dynamic shared memory that one block may have
   int code_version;  // the architecture that the loaded kernels were compiled for: 80, 89 or 90
 
   // A newer chip runs the PTX for 8.9, and so lacks Hopper's instructions like an older one.

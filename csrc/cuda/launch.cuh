@@ -1,6 +1,7 @@
 // Launches kernels so that, on Hopper, each may start while the one before it still runs
 // (programmatic dependent launch). Every kernel therefore calls `wait_for_previous_kernel` before
-// it reads or writes global memory.
+// it reads or writes global memory, and lets the next one start only after that. So when a kernel
+// starts, all but the one just before it have finished.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,7 +13,7 @@ namespace jq::cuda {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
-inline constexpr int kMaxCluster = 8;
+inline constexpr int kDefaultSharedBytes = 48 * 1024 - kStaticSharedBytes;  // without asking
 
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -28,8 +29,8 @@ __device__ __forceinline__ void let_next_kernel_start() {
 
 // The opening of a kernel that has nothing to do before its inputs are ready.
 __device__ __forceinline__ void begin_kernel() {
-  let_next_kernel_start();
   wait_for_previous_kernel();
+  let_next_kernel_start();
 }
 
 struct Grid {
@@ -44,23 +45,24 @@ template <class... Parameters, class... Arguments>
 Status launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
               const Arguments&... arguments) {
   JQ_REQUIRE(grid.blocks <= INT32_MAX, "the arrays are too large for one launch");
-  if (grid.shared_bytes > 0) {
+  if (grid.shared_bytes > kDefaultSharedBytes) {
     // Always the same value, because other threads may be launching this kernel too.
     JQ_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       queue.device.shared_bytes)));
   }
   cudaLaunchAttribute attributes[2];
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = !getenv("JQ_NO_PDL");  // TUNING
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config = {
-      .gridDim = dim3(grid.blocks, grid.blocks_y, grid.blocks_z),
-      .blockDim = grid.threads,
-      .dynamicSmemBytes = size_t(grid.shared_bytes),
-      .stream = queue.stream,
-      .attrs = attributes,
-      .numAttrs = !queue.device.hopper() ? 0u : grid.cluster > 1 ? 2u : 1u};
+  const cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks, grid.blocks_y, grid.blocks_z),
+                                     .blockDim = grid.threads,
+                                     .dynamicSmemBytes = size_t(grid.shared_bytes),
+                                     .stream = queue.stream,
+                                     .attrs = attributes,
+                                     .numAttrs = !queue.device.hopper() ? 0u
+                                                 : grid.cluster > 1     ? 2u
+                                                                        : 1u};
   return check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -19,12 +19,14 @@ template <bool kTransposes>
 __device__ __forceinline__ Patch patch_of_thread() {
   const int thread = threadIdx.x;
   if (!kTransposes) return {thread / 16 * kChunk, thread % 16 * kChunk};
-  return {(thread / 128 * 8 + thread % 32 / 4) * kChunk, (thread % 128 / 32 * 4 + thread % 4) * kChunk};
+  return {(thread / 128 * 8 + thread % 32 / 4) * kChunk,
+          (thread % 128 / 32 * 4 + thread % 4) * kChunk};
 }
 
 // The part of `row` that a patch at `column` covers, in a matrix that ends at `rows`, `columns`.
 template <bool kAligned>
-__device__ __forceinline__ Window<kAligned> patch_window(int row, int column, int rows, int columns) {
+__device__ __forceinline__ Window<kAligned> patch_window(int row, int column, int rows,
+                                                         int columns) {
   return {column, 0, row < rows ? columns : 0};
 }
 

@@ -25,7 +25,8 @@ __global__ void sum_rows_kernel(const SumRowsParams p) {
     }
 #pragma unroll
     for (const Codes& chunk : chunks) {
-      sum = __dp4a(int32_t(chunk.words[0]), 0x01010101, __dp4a(int32_t(chunk.words[1]), 0x01010101, sum));
+      sum = __dp4a(int32_t(chunk.words[0]), 0x01010101,
+                   __dp4a(int32_t(chunk.words[1]), 0x01010101, sum));
     }
   }
   sum = __reduce_add_sync(kAllLanes, sum);
@@ -71,7 +72,8 @@ Status CudaBackend::sum_rows(const SumRowsParams& p) const {
 Status CudaBackend::transpose(const TransposeParams& p) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue));
-  const Grid grid = {ceil_div<int64_t>(p.rows, kTile) * ceil_div<int64_t>(p.columns, kTile), kTileThreads};
+  const Grid grid = {ceil_div<int64_t>(p.rows, kTile) * ceil_div<int64_t>(p.columns, kTile),
+                     kTileThreads};
   const bool aligned = has_whole_chunks(p.codes, p.columns) && has_whole_chunks(p.out, p.rows);
   return launch(aligned ? transpose_kernel<true> : transpose_kernel<false>, grid, queue, p);
 }

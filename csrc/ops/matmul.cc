@@ -127,6 +127,7 @@ Status linear(const Call& call, const Backend& backend) {
 
   const QuantizeParams quantizer = activation_quantizer(activations, p);
   if (quantizer.grouping.count) JQ_TRY(backend.quantize(quantizer));
+  p.b_is_ready = quantizer.grouping.count > 0;
   return backend.matmul(p, plan);
 }
 

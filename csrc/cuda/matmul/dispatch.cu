@@ -19,9 +19,11 @@ __global__ void __launch_bounds__(kThreads)
   if (row >= a_rows + b_rows) return;
 
   const int column = int(chunk - row * chunks_per_row) * kChunk;
-  const uint8_t* source = row < a_rows ? p.a.row<uint8_t>(row)
-                                       : p.b.row<uint8_t>(row - a_rows) + p.stack.read() * p.b_matrix_stride;
-  uint8_t* target = row < a_rows ? p.a_scratch.row<uint8_t>(row) : p.b_scratch.row<uint8_t>(row - a_rows);
+  const uint8_t* source = row < a_rows
+                              ? p.a.row<uint8_t>(row)
+                              : p.b.row<uint8_t>(row - a_rows) + p.stack.read() * p.b_matrix_stride;
+  uint8_t* target =
+      row < a_rows ? p.a_scratch.row<uint8_t>(row) : p.b_scratch.row<uint8_t>(row - a_rows);
   *reinterpret_cast<Codes*>(target + column) = Window<false>{column, 0, int(p.k)}.load(source);
 }
 
@@ -39,7 +41,9 @@ Status align(MatmulParams& p, const Queue& queue) {
              "the rows of an operand are not aligned to 16 bytes, and it has no scratch array");
 
   const int64_t chunks = (a_rows + b_rows) * ceil_div<int64_t>(p.k, kChunk);
-  JQ_TRY(launch(align_operands, {ceil_div<int64_t>(chunks, kThreads), kThreads}, queue, p, a_rows, b_rows));
+  JQ_TRY(launch(align_operands, {ceil_div<int64_t>(chunks, kThreads), kThreads}, queue, p, a_rows,
+                b_rows));
+  p.b_is_ready = !b_rows;
   if (a_rows) p.a = p.a_scratch;
   if (b_rows) {
     p.b = p.b_scratch;

@@ -67,7 +67,8 @@ __device__ __forceinline__ void store_float_pair(const MatmulParams& p, int row,
   }
 }
 
-__device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int column, float2 pair) {
+__device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int column,
+                                           float2 pair) {
   if (p.out.dtype == DType::kFloat32) {
     store_float_pair(p, row, column, pair);
   } else {

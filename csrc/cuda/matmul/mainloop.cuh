@@ -13,7 +13,7 @@ namespace jq::cuda {
 //
 // While a warpgroup waits for its product, the tensor cores go on to another warpgroup's. So all
 // that can be done before the wait is done there, to be ready when they come back.
-template <Math kMath, int kWidth, class Pipeline, class View>
+template <Math kMath, int kWidth, class Pipeline, bool kPairsSteps, class View>
 class MainLoop {
  public:
   using Totals = SumOf<kMath>[kWidth / 2];
@@ -29,7 +29,7 @@ class MainLoop {
 #pragma unroll 1
       for (; steps > 0; --steps) accumulate_step();
     } else {
-      if constexpr (View::kPairsSteps) {
+      if constexpr (kPairsSteps) {
 #pragma unroll 1
         for (; steps > 1; steps -= 2) promote_two_steps();
       }
@@ -45,7 +45,8 @@ class MainLoop {
   };
 
   __device__ __forceinline__ Step take_step() {
-    const Step step = {pipeline_.stage(), cute::cast_smem_ptr_to_uint(view_.rows(pipeline_.tiles())),
+    const Step step = {pipeline_.stage(),
+                       cute::cast_smem_ptr_to_uint(view_.rows(pipeline_.tiles())),
                        cute::cast_smem_ptr_to_uint(view_.columns(pipeline_.tiles()))};
     if (!filled_) pipeline_.wait_until_filled();
     return step;
@@ -65,7 +66,8 @@ class MainLoop {
   }
 
   template <int kCount, class Factors>
-  __device__ __forceinline__ void promote(const float (&partial)[kCount], int first, Factors factor) {
+  __device__ __forceinline__ void promote(const float (&partial)[kCount], int first,
+                                          Factors factor) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) totals_[first + i] += partial[i] * factor(first + i);
   }
@@ -121,10 +123,10 @@ class MainLoop {
   bool filled_ = false;
 };
 
-template <Math kMath, int kWidth, class Pipeline, class View>
+template <Math kMath, int kWidth, bool kPairsSteps, class Pipeline, class View>
 __device__ __forceinline__ void multiply(Pipeline& pipeline, int steps, const View& view,
                                          SumOf<kMath> (&totals)[kWidth / 2]) {
-  MainLoop<kMath, kWidth, Pipeline, View>(pipeline, view, totals).run(steps);
+  MainLoop<kMath, kWidth, Pipeline, kPairsSteps, View>(pipeline, view, totals).run(steps);
 }
 
 // Calls `visit` with a `std::integral_constant` for `math`.

@@ -12,8 +12,8 @@ struct Int8Mma {
   using Sum = uint32_t;
 
   __device__ static void add(const uint32_t (&a)[4], const uint32_t (&b)[2], Sum (&d)[4]) {
-    cute::SM80_16x8x32_S32S8S8S32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1],
-                                          d[0], d[1], d[2], d[3]);
+    cute::SM80_16x8x32_S32S8S8S32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0],
+                                          b[1], d[0], d[1], d[2], d[3]);
   }
 };
 

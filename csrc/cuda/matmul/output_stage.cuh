@@ -62,7 +62,8 @@ class alignas(1024) OutputStage {
     for (int i = 0; i < kWarpRows; ++i) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        const uint32_t pair = reinterpret_cast<uint32_t*>(&swizzled(box, i, lane() / 4))[lane() % 4];
+        const uint32_t pair =
+            reinterpret_cast<uint32_t*>(&swizzled(box, i, lane() / 4))[lane() % 4];
         store_rounded_pair(p, row + i, column + box * kBoxColumns + 2 * lane(), pair);
       }
     }
@@ -72,7 +73,9 @@ class alignas(1024) OutputStage {
   static constexpr int kBoxColumns = 64, kBoxes = kColumns / kBoxColumns;
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ uint4& swizzled(int box, int row, int piece) { return pieces_[box][row][piece ^ row % 8]; }
+  __device__ uint4& swizzled(int box, int row, int piece) {
+    return pieces_[box][row][piece ^ row % 8];
+  }
 
   uint4 pieces_[kBoxes][kWarpRows][8];
 };

@@ -19,6 +19,8 @@ namespace {
 constexpr int kM = 2 * kWarpgroupRows;
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kSharedBytes = 227 * 1024 - kStaticSharedBytes;
+constexpr int kBandTiles = 16;
 constexpr int kTermLoaders = 2 * kWarpSize;
 
 struct Maps {
@@ -33,14 +35,14 @@ struct Tile {
 // Tiles are numbered down a band of rows and then across it, so that the tiles in flight form
 // a square, whose operands stay in L2.
 template <int kN, class Visit>
-__device__ __forceinline__ void for_each_tile(const MatmulParams& p, const Plan& plan, Visit visit) {
-  const unsigned down = ceil_div(int(p.m), kM * plan.cluster), across = ceil_div(int(p.n), kN);
-  const unsigned band = plan.band / plan.cluster;
+__device__ __forceinline__ void for_each_tile(const MatmulParams& p, int cluster, Visit visit) {
+  const unsigned down = ceil_div(int(p.m), kM * cluster), across = ceil_div(int(p.n), kN);
+  const unsigned band = kBandTiles / cluster;
   for (unsigned index = cute::cluster_id_in_grid().x; index < down * across;
        index += cute::cluster_grid_dims().x) {
     const unsigned top = index / (band * across) * band;
     const unsigned height = min(band, down - top), within = index - top * across;
-    const int row = (top + within % height) * plan.cluster + cute::block_rank_in_cluster();
+    const int row = (top + within % height) * cluster + cute::block_rank_in_cluster();
     visit(Tile{row * kM, int(within / height) * kN});
   }
 }
@@ -57,14 +59,19 @@ struct Persistent {
     Barrier filled, released;
   };
 
-  // Shared memory holds the tiles, the output stages, the terms and the pipeline's controls.
-  static int shared_bytes(int stages) {
-    return stages * sizeof(typename Pipe::Tiles) + kConsumerWarps * sizeof(Output) + sizeof(Terms) + sizeof(typename Pipe::Control);
-  }
+  static constexpr int kOtherBytes =
+      kConsumerWarps * sizeof(Output) + sizeof(Terms) + sizeof(typename Pipe::Control);
+  static constexpr int kStages =
+      std::min<int>(kMaxStages, (kSharedBytes - kOtherBytes) / sizeof(typename Pipe::Tiles));
+
+  struct Shared {
+    typename Pipe::Tiles tiles[kStages];
+    Output outputs[kConsumerWarps];
+    Terms terms;
+    typename Pipe::Control control;
+  };
 
   struct View {
-    [[maybe_unused]] static constexpr bool kPairsSteps = kN <= 128;
-
     int warpgroup;
     int row;  // the first of this thread's two, in the tile
 
@@ -83,37 +90,38 @@ struct Persistent {
     }
   };
 
-  __device__ static void load_tiles(const MatmulParams& p, const OperandMaps& maps, const Plan& plan,
+  __device__ static void load_tiles(const MatmulParams& p, const OperandMaps& maps, int cluster,
                                     Pipe& pipeline) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const auto weight_hint = uint64_t(plan.hint == 2 ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int matrix = p.stack.read(), mapped_matrix = p.b_matrix_stride ? matrix : 0;
     const int own_half = cute::block_rank_in_cluster() * (kN / 2);
-    for_each_tile<kN>(p, plan, [&](Tile tile) {
+    for_each_tile<kN>(p, cluster, [&](Tile tile) {
 #pragma unroll 1
       for (int k = 0; k < int(p.k); k += kTileDepth, pipeline.advance()) {
         pipeline.wait_until_released();
         if (cute::elect_one_sync()) {
           auto& tiles = pipeline.tiles();
           uint64_t* filled = pipeline.barrier();
-          if (plan.cluster == 1) {
-            cute::SM90_TMA_LOAD_3D::copy(&maps.b, filled, weight_hint, tiles.b, k, tile.column, mapped_matrix);
+          if (cluster == 1) {
+            cute::SM90_TMA_LOAD_3D::copy(&maps.b, filled, kHint, tiles.b, k, tile.column,
+                                         mapped_matrix);
           } else {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps.b, filled, 0b11, weight_hint, tiles.b[own_half],
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps.b, filled, 0b11, kHint, tiles.b[own_half],
                                                    k, tile.column + own_half, mapped_matrix);
           }
           cute::SM90_TMA_LOAD_3D::copy(&maps.a, filled, kHint, tiles.a, k, tile.row, 0);
         }
-        pipeline.load_scales(p, tile.row, tile.column, matrix, k / kTileDepth, 0, ceil_div(int(p.k), kTileDepth));
+        pipeline.load_scales(p, tile.row, tile.column, matrix, k / kTileDepth, 0,
+                             ceil_div(int(p.k), kTileDepth));
         pipeline.commit(sizeof(typename Pipe::Tiles));
       }
     });
   }
 
-  __device__ static void load_terms(const MatmulParams& p, const Plan& plan, Terms& terms) {
+  __device__ static void load_terms(const MatmulParams& p, int cluster, Terms& terms) {
     const int matrix = p.stack.read(), first = threadIdx.x % kTermLoaders;
     uint32_t phase = 0;
-    for_each_tile<kN>(p, plan, [&](Tile tile) {
+    for_each_tile<kN>(p, cluster, [&](Tile tile) {
       ColumnTerms own[kN / kTermLoaders];
 #pragma unroll
       for (int i = 0; i < kN / kTermLoaders; ++i) {
@@ -128,7 +136,8 @@ struct Persistent {
 
   __device__ __forceinline__ static void to_floats(const MatmulParams& p, int first_column,
                                                    const SumOf<kMath> (&totals)[kN / 2],
-                                                   const RowTerms (&rows)[2], float (&values)[kN / 2]) {
+                                                   const RowTerms (&rows)[2],
+                                                   float (&values)[kN / 2]) {
     if (kMath == Math::kInt8 && p.a_zero_point.data) {
       const int32_t* column_sums = p.b_sums.at(0, p.stack.read());
       const int stride = p.b_sums.row_stride;
@@ -139,13 +148,15 @@ struct Persistent {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kN / 2; ++i) values[i] = kMath == Math::kInt8 ? float(int32_t(totals[i])) : totals[i];
+      for (int i = 0; i < kN / 2; ++i)
+        values[i] = kMath == Math::kInt8 ? float(int32_t(totals[i])) : totals[i];
     }
   }
 
   __device__ __forceinline__ static void store_tile(const MatmulParams& p, int row, int column,
-                                                    const float (&sums)[kN / 2], const RowTerms (&rows)[2],
-                                                    const Terms& terms, Output& output, const CUtensorMap* map) {
+                                                    const float (&sums)[kN / 2],
+                                                    const RowTerms (&rows)[2], const Terms& terms,
+                                                    Output& output, const CUtensorMap* map) {
     struct alignas(16) Neighbours {
       ColumnTerms terms[2];
     };
@@ -165,72 +176,69 @@ struct Persistent {
       return;
     }
     output.wait_until_free();
-    p.out.dtype == DType::kBfloat16 ? output.template fill<bfloat16>(pair) : output.template fill<half>(pair);
+    p.out.dtype == DType::kBfloat16 ? output.template fill<bfloat16>(pair)
+                                    : output.template fill<half>(pair);
     map ? output.send(*map, row, column) : output.copy_out(p, row, column);
   }
 
-  __device__ static void consume(const MatmulParams& p, const Plan& plan, int warp, Pipe& pipeline,
+  __device__ static void consume(const MatmulParams& p, int cluster, int warp, Pipe& pipeline,
                                  Terms& terms, Output& output, const CUtensorMap* map) {
     const View view = {warp / 4, warp * kWarpRows + int(threadIdx.x) % kWarpSize / 4};
     uint32_t phase = 1;
-    int stamp = 1;
-    for_each_tile<kN>(p, plan, [&](Tile tile) {
-      STAMP(stamp); ++stamp;
+    for_each_tile<kN>(p, cluster, [&](Tile tile) {
       RowTerms rows[2];
       if (!kBlockScaled) {
         rows[0] = row_terms(p, tile.row + view.row);
         rows[1] = row_terms(p, tile.row + view.row + 8);
       }
       SumOf<kMath> totals[kN / 2];
-      multiply<kMath, kN>(pipeline, ceil_div(int(p.k), kTileDepth), view, totals);
-      STAMP(stamp); ++stamp;
+      multiply<kMath, kN, kMath == Math::kFp8 && kN <= 128>(
+          pipeline, ceil_div(int(p.k), kTileDepth), view, totals);
       float sums[kN / 2];
       to_floats(p, tile.column, totals, rows, sums);
       terms.filled.wait(phase ^= 1);
       store_tile(p, tile.row + warp * kWarpRows, tile.column, sums, rows, terms, output, map);
       terms.released.arrive();
-      STAMP(stamp); ++stamp;
     });
     output.wait_until_free();  // shared memory must outlive the copies that read it
-    STAMP(stamp);
   }
 };
 
 template <Math kMath, int kN>
 __global__ void __launch_bounds__(kThreads, 1)
-    persistent_kernel(const __grid_constant__ Maps maps, const MatmulParams p, const Plan plan,
+    persistent_kernel(const __grid_constant__ Maps maps, const MatmulParams p, const int cluster,
                       const bool tma_stores) {
   using P = Persistent<kMath, kN>;
-  using Pipe = typename P::Pipe;
-  extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
-  auto* tiles = reinterpret_cast<typename Pipe::Tiles*>(shared);
-  auto* outputs = reinterpret_cast<typename P::Output*>(tiles + plan.stages);
-  auto& terms = *reinterpret_cast<typename P::Terms*>(outputs + kConsumerWarps);
-  Pipe pipeline(tiles, *reinterpret_cast<typename Pipe::Control*>(&terms + 1), plan.stages, plan.cluster);
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
+  auto& [tiles, outputs, terms, control] = *reinterpret_cast<typename P::Shared*>(memory);
+  typename P::Pipe pipeline(tiles, control, P::kStages, cluster);
   const int warp = uniform_warp_index();
-  STAMP(0);
 
-  if (threadIdx.x == 0) {
+  if (warp < P::kStages && cute::elect_one_sync()) {
+    pipeline.initialise_filled(warp);
+    pipeline.initialise_released(warp, kConsumerWarps);
+  }
+  if (warp == kConsumerWarps + 1 && cute::elect_one_sync()) {
     terms.filled.init(kTermLoaders);
     terms.released.init(kConsumerWarps * kWarpSize);
-    pipeline.initialise(kConsumerWarps);
   }
-  if (warp == 1 && cute::elect_one_sync()) {
+  if (warp == kConsumerWarps && cute::elect_one_sync()) {
     cute::prefetch_tma_descriptor(&maps.operands.a);
     cute::prefetch_tma_descriptor(&maps.operands.b);
     if (tma_stores) cute::prefetch_tma_descriptor(&maps.out);
   }
-  share_with_cluster();
+  cutlass::arch::fence_barrier_init();
+  meet_cluster();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   if (warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == kConsumerWarps) P::load_tiles(p, maps.operands, plan, pipeline);
-    if (threadIdx.x >= kThreads - kTermLoaders) P::load_terms(p, plan, terms);
+    if (warp == kConsumerWarps) P::load_tiles(p, maps.operands, cluster, pipeline);
+    if (threadIdx.x >= kThreads - kTermLoaders) P::load_terms(p, cluster, terms);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    P::consume(p, plan, warp, pipeline, terms, outputs[warp], tma_stores ? &maps.out : nullptr);
+    P::consume(p, cluster, warp, pipeline, terms, outputs[warp], tma_stores ? &maps.out : nullptr);
   }
   meet_cluster();
 }
@@ -238,23 +246,21 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <Math kMath, int kN>
 Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   using P = Persistent<kMath, kN>;
-  JQ_REQUIRE(plan.stages <= P::Pipe::kMaxStages && P::shared_bytes(plan.stages) <= queue.device.shared_bytes, "the plan has too many stages");
-
   Maps maps = {};
-  JQ_TRY(map_operands(p, kM, kN / plan.cluster, maps.operands, plan.promo));
+  JQ_TRY(map_operands(p, kM, kN / plan.cluster, maps.operands));
   if (tma_can_store(p)) JQ_TRY(map_output(p, kWarpRows, maps.out));
 
   const int64_t tiles = ceil_div<int64_t>(p.m, kM * plan.cluster) * ceil_div<int64_t>(p.n, kN);
   const int64_t clusters = std::min<int64_t>(tiles, queue.device.multiprocessors / plan.cluster);
-  const Grid grid = {clusters * plan.cluster, kThreads, P::shared_bytes(plan.stages), plan.cluster};
-  return launch(persistent_kernel<kMath, kN>, grid, queue, maps, p, plan, tma_can_store(p));
+  const Grid grid = {clusters * plan.cluster, kThreads, sizeof(typename P::Shared), plan.cluster};
+  return launch(persistent_kernel<kMath, kN>, grid, queue, maps, p, plan.cluster, tma_can_store(p));
 }
 
 }  // namespace
 
 Status run_persistent(const MatmulParams& p, const Plan& plan, const Queue& queue) {
-  JQ_REQUIRE(plan.m == kM && (plan.cluster == 1 || plan.cluster == 2) && plan.stages >= 2,
-             "the persistent kernel has m = 128, a cluster of 1 or 2, and a few stages");
+  JQ_REQUIRE(plan.m == kM && (plan.cluster == 1 || plan.cluster == 2),
+             "the persistent kernel has m = 128, and a cluster of 1 or 2");
   return with_math(math_of(p), [&](auto math) {
     switch (plan.n) {
       case 64: return run<math(), 64>(p, plan, queue);

@@ -11,8 +11,6 @@
 
 namespace jq::cuda {
 
-// TUNING
-#define STAMP(i) do { if (plan.hint == 7 && threadIdx.x == 0 && (i) < 16) { long long* d = (long long*)p.b_scratch.data + (blockIdx.x * 16 + (i)) * 2; long long g; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(g)); d[0] = clock64(); d[1] = g; } } while (0)
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 inline constexpr int kSwizzleAlignment = 1024;
@@ -24,7 +22,7 @@ template <int kM, int kN>
 class ScaleRing {
  public:
   static constexpr int kBatch = 8, kSlots = 16;
-  static constexpr int kMaxStages = kSlots - kBatch;
+  static_assert(kSlots >= kMaxStages + kBatch, "a batch would overwrite scales in use");
 
   struct alignas(16) Scales {
     float a[kM];
@@ -35,8 +33,8 @@ class ScaleRing {
   __device__ const Scales& at(unsigned position) const { return slots_[position % kSlots]; }
 
   // By a whole warp. Rows past the edge keep old scales; their results are never stored.
-  __device__ void start_load(const MatmulParams& p, int a_row, int b_row, int matrix, int first_step,
-                             int end_step, unsigned position) {
+  __device__ void start_load(const MatmulParams& p, int a_row, int b_row, int matrix,
+                             int first_step, int end_step, unsigned position) {
     using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS<float>;
     const int lane = threadIdx.x % kWarpSize, step = first_step + lane % kBatch;
     if (step >= end_step) return;
@@ -65,7 +63,6 @@ class Pipeline {
  public:
   using Ring = ScaleRing<kM, kN>;
   using Scales = typename Ring::Scales;
-  static constexpr int kMaxStages = kBlockScaled ? Ring::kMaxStages : 16;
 
   struct alignas(kSwizzleAlignment) Tiles {
     uint8_t a[kM][kTileDepth];
@@ -81,14 +78,11 @@ class Pipeline {
   __device__ Pipeline(Tiles* tiles, Control& control, int stages, int sharers)
       : tiles_(tiles), control_(control), stages_(stages), sharers_(sharers) {}
 
-  // By one thread, before a barrier over all the sharers.
-  __device__ void initialise(int consumer_warps) const {
-#pragma unroll 1
-    for (int stage = 0; stage < stages_; ++stage) {
-      control_.filled[stage].init(1);
-      control_.released[stage].init(consumer_warps * sharers_);
-    }
-    cutlass::arch::fence_barrier_init();
+  // Each by one thread, for every stage, before `fence_barrier_init` and a barrier over the
+  // sharers.
+  __device__ void initialise_filled(int stage) const { control_.filled[stage].init(1); }
+  __device__ void initialise_released(int stage, int consumer_warps) const {
+    control_.released[stage].init(consumer_warps * sharers_);
   }
 
   __device__ Tiles& tiles() const { return tiles_[stage_]; }
@@ -109,7 +103,9 @@ class Pipeline {
   __device__ void wait_until_released() const { control_.released[stage_].wait(phase_ ^ 1); }
 
   // The barrier that copies into a stage report to.
-  __device__ uint64_t* barrier(int stage) const { return reinterpret_cast<uint64_t*>(&control_.filled[stage]); }
+  __device__ uint64_t* barrier(int stage) const {
+    return reinterpret_cast<uint64_t*>(&control_.filled[stage]);
+  }
   __device__ uint64_t* barrier() const { return barrier(stage_); }
 
   // By every lane, at each `step` from `first_step` to `end_step`, before `commit`.

@@ -4,17 +4,62 @@
 #include <bit>
 
 namespace jq::cuda {
+namespace {
+
+int64_t count_tiles(const MatmulParams& p, int m, int n) {
+  return ceil_div<int64_t>(p.m, m) * ceil_div<int64_t>(p.n, n);
+}
+
+int64_t count_steps(const MatmulParams& p) { return ceil_div<int64_t>(p.k, kTileDepth); }
+
+Plan plan_streaming(const MatmulParams& p, const Device& device) {
+  Plan plan = {.kernel = Plan::kStreaming, .n = 64};
+  plan.m = std::clamp<int>(std::bit_ceil<uint64_t>(p.m), 16, 128);
+  if (p.block_scaled && plan.m == 128) {
+    plan = {.kernel = Plan::kStreaming, .m = 64, .n = 128};  // half the scales for each thread
+  } else if (plan.m <= 32 && count_tiles(p, plan.m, 64) > 2 * device.multiprocessors) {
+    plan.n = 128;  // so that all the blocks run at once
+  }
+
+  // Split K until most multiprocessors have a block, but leave each block a few steps.
+  const int64_t tiles = count_tiles(p, plan.m, plan.n);
+  plan.cluster = std::clamp<int64_t>(std::min(device.multiprocessors / tiles, count_steps(p) / 4),
+                                     1, kMaxCluster);
+
+  // This much of the weight in flight keeps memory busy, and more only slows it.
+  constexpr int64_t kBytesInFlight = 11 << 20;
+  const int64_t running = std::min<int64_t>(tiles * plan.cluster, 2 * device.multiprocessors);
+  const int64_t own_steps = ceil_div<int64_t>(count_steps(p), plan.cluster);
+  plan.stages = std::clamp<int64_t>(
+      std::min(kBytesInFlight / (running * plan.n * kTileDepth), own_steps), 2, kMaxStages);
+  return plan;
+}
+
+// A wide tile is the more efficient, and a narrow one wastes less of the last wave.
+Plan plan_persistent(const MatmulParams& p, const Device& device) {
+  const int64_t tiles_down = ceil_div<int64_t>(p.m, 128);
+  const int cluster = tiles_down % 2 == 0 || tiles_down > 16 ? 2 : 1;
+
+  // In cycles, as measured on an H200.
+  const auto cost = [&](int n) {
+    const int64_t step = std::max(4 * n + (p.block_scaled ? 70 : 30), 460);
+    const int64_t epilogue = 11 * n + 500, last_store = 16 * n;
+    const int64_t waves =
+        ceil_div<int64_t>(count_tiles(p, 128 * cluster, n), device.multiprocessors / cluster);
+    return waves * (count_steps(p) * step + epilogue) + last_store;
+  };
+  return {Plan::kPersistent, 128, std::ranges::min({64, 128, 192, 256}, {}, cost), cluster};
+}
+
+}  // namespace
 
 Plan choose_plan(const MatmulParams& p, const Device& device) {
-  if (!device.hopper() || p.k == 0) {
-    const int side = p.m <= 64 ? 32 : 128;
-    return {.kernel = Plan::kPortable, .m = side, .n = side};
+  if (!device.hopper() || p.k == 0) {  // TMA cannot describe an empty array
+    const int side = 2 * count_tiles(p, 128, 128) < device.multiprocessors || p.m <= 64 ? 32 : 128;
+    return {Plan::kPortable, side, side};
   }
-  if (p.m <= 128) {
-    const int tokens = std::max<int>(16, std::bit_ceil<unsigned>(p.m));
-    return {.kernel = Plan::kStreaming, .m = tokens, .n = 64, .cluster = p.k > 512 ? 2 : 1, .stages = 6};
-  }
-  return {.kernel = Plan::kPersistent, .m = 128, .n = 256, .cluster = 2, .stages = 3};
+  const bool fills_chip = 2 * count_tiles(p, 128, 64) > device.multiprocessors;
+  return p.m > 64 && fills_chip ? plan_persistent(p, device) : plan_streaming(p, device);
 }
 
 }  // namespace jq::cuda

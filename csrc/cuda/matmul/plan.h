@@ -9,6 +9,7 @@
 namespace jq::cuda {
 
 inline constexpr int kTileDepth = kScaleBlock;  // every kernel steps through K by this much
+inline constexpr int kMaxStages = 8;
 
 enum class Math {
   kInt8,
@@ -22,17 +23,16 @@ inline Math math_of(const MatmulParams& p) {
   return p.block_scaled ? Math::kFp8Block : p.fast_accum ? Math::kFp8Fast : Math::kFp8;
 }
 
-// As text, a plan is the kernel's name and then its fields: "streaming m=16 n=64 cluster=2".
+// As text, a plan is the kernel's name and then its fields: "streaming m=16 n=64 cluster=2
+// stages=8".
 struct Plan {
   enum Kernel { kPortable, kStreaming, kPersistent };
 
   Kernel kernel;
   int m = 0, n = 0;  // the output tile of one block
   int cluster = 1;   // blocks that split K (streaming) or share a tile of the weight (persistent)
-  int stages = 0;    // of the pipeline in shared memory
-  int prefetch = 0;  // steps of the weight fetched into L2 while the previous kernel runs
+  int stages = 0;    // the most that the streaming kernel's pipeline may have
   int widen = 0;     // whether the portable kernel multiplies fp8 as float16
-  int slabs = 0, band = 16, promo = 128, hint = 1, late = 0;  // TUNING
 };
 
 Plan choose_plan(const MatmulParams& params, const Device& device);

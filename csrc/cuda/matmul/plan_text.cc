@@ -11,15 +11,13 @@ constexpr std::string_view kKernelNames[] = {"portable", "streaming", "persisten
 
 struct Field {
   std::string_view name;
-  int Plan::*member;
+  int Plan::* member;
 };
 
 constexpr Field kFields[] = {{"m", &Plan::m},
                              {"n", &Plan::n},
                              {"cluster", &Plan::cluster},
                              {"stages", &Plan::stages},
-                             {"prefetch", &Plan::prefetch},
-                             {"slabs", &Plan::slabs}, {"band", &Plan::band}, {"promo", &Plan::promo}, {"hint", &Plan::hint}, {"late", &Plan::late},  // TUNING
                              {"widen", &Plan::widen}};
 
 Status parse_field(std::string_view word, Plan& plan) {

@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads) portable_kernel(const 
   begin_kernel();
 
   const unsigned tiles_down = ceil_div(int(p.m), kSide);
-  const int tile_row = blockIdx.x % tiles_down * kSide, tile_column = blockIdx.x / tiles_down * kSide;
+  const int tile_row = blockIdx.x % tiles_down * kSide,
+            tile_column = blockIdx.x / tiles_down * kSide;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warp_row = warp / S::kWarpsAcross * S::kDown * 16;
   const int warp_column = warp % S::kWarpsAcross * S::kAcross * 8;
@@ -109,15 +110,18 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads) portable_kernel(const 
     if (step < steps) {
       const int k = step * kTileDepth;
       auto& [a, b] = stages[step % S::kStages];
-      a.template start_load<S::kThreads>(p.a.row<uint8_t>(tile_row) + k, p.a.stride, p.m - tile_row, p.k - k);
-      b.template start_load<S::kThreads>(p.b.row<uint8_t>(tile_column) + matrix * p.b_matrix_stride + k,
-                                         p.b.stride, p.n - tile_column, p.k - k);
+      a.template start_load<S::kThreads>(p.a.row<uint8_t>(tile_row) + k, p.a.stride, p.m - tile_row,
+                                         p.k - k);
+      b.template start_load<S::kThreads>(
+          p.b.row<uint8_t>(tile_column) + matrix * p.b_matrix_stride + k, p.b.stride,
+          p.n - tile_column, p.k - k);
     }
     __pipeline_commit();
   };
   const auto block_scale = [&](int own_row, int step) {
     if (!p.block_scaled) return 1.0f;
-    return p.a_scale.at(min(own_row, int(p.m) - 1))[step] * p.b_scale.at(tile_column / kScaleBlock, matrix)[step];
+    return p.a_scale.at(min(own_row, int(p.m) - 1))[step] *
+           p.b_scale.at(tile_column / kScaleBlock, matrix)[step];
   };
 
   typename S::template Sums<Sum> totals = {};
@@ -131,10 +135,13 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads) portable_kernel(const 
     } else {
       float factors[2 * S::kDown];
 #pragma unroll
-      for (int i = 0; i < 2 * S::kDown; ++i) factors[i] = block_scale(row + 8 * i, step) * Mma::kCorrection;
+      for (int i = 0; i < 2 * S::kDown; ++i)
+        factors[i] = block_scale(row + 8 * i, step) * Mma::kCorrection;
       typename S::template Sums<float> partial = {};
       S::template multiply<Mma>(stages[step % S::kStages], warp_row, warp_column, partial);
-      S::for_each_sum([&](int i, int j, int e) { totals[i][j][e] += partial[i][j][e] * factors[2 * i + e / 2]; });
+      S::for_each_sum([&](int i, int j, int e) {
+        totals[i][j][e] += partial[i][j][e] * factors[2 * i + e / 2];
+      });
     }
   }
 
@@ -144,13 +151,15 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads) portable_kernel(const 
 #pragma unroll
   for (int j = 0; j < S::kAcross; ++j) {
     const int left = column + 8 * j;
-    const ColumnTerms columns[] = {column_terms(p, left, matrix), column_terms(p, left + 1, matrix)};
+    const ColumnTerms columns[] = {column_terms(p, left, matrix),
+                                   column_terms(p, left + 1, matrix)};
     const int32_t column_sums[] = {column_sum(p, left, matrix), column_sum(p, left + 1, matrix)};
 #pragma unroll
     for (int i = 0; i < 2 * S::kDown; ++i) {
       const auto output = [&](int side) {
         const Sum sum = totals[i / 2][j][i % 2 * 2 + side];
-        return finish(kInt8 ? remove_zero_point(sum, rows[i], column_sums[side]) : sum, rows[i], columns[side]);
+        return finish(kInt8 ? remove_zero_point(sum, rows[i], column_sums[side]) : sum, rows[i],
+                      columns[side]);
       };
       store_pair(p, row + 8 * i, left, {output(0), output(1)});
     }

@@ -14,6 +14,11 @@
 namespace jq::cuda {
 namespace {
 
+// Each block of a cluster takes `steps` of K, and the first `longer` blocks one more.
+struct Split {
+  int steps, longer;
+};
+
 template <Math kMath, int kTokens, int kChannels>
 struct Streaming {
   static constexpr bool kBlockScaled = kMath == Math::kFp8Block;
@@ -32,29 +37,24 @@ struct Streaming {
 
   // Shared memory holds the tiles, the control block, and the slots of the exchange.
   static int shared_bytes(const Plan& plan) {
-    return plan.stages * sizeof(typename Pipe::Tiles) + sizeof(Control) + Exchange::bytes(plan.cluster);
+    return plan.stages * sizeof(typename Pipe::Tiles) + sizeof(Control) +
+           Exchange::bytes(plan.cluster);
   }
 
   struct Work {
     int token, channel;  // the first of each
     int first_step, steps;
-    int rank;  // in the cluster
 
-    __device__ Work(const MatmulParams& p, int splits) {
-      const int tile = cute::cluster_id_in_grid().x;
-      const int token_tiles = ceil_div(int(p.m), kTokens);
-      token = token_tiles == 1 ? 0 : tile % token_tiles * kTokens;
-      channel = (token_tiles == 1 ? tile : tile / token_tiles) * kChannels;
-      rank = cute::block_rank_in_cluster();
-      const int all_steps = ceil_div(int(p.k), kTileDepth);
-      first_step = all_steps * rank / splits;
-      steps = all_steps * (rank + 1) / splits - first_step;
+    __device__ explicit Work(Split split) {
+      const int rank = cute::block_rank_in_cluster();
+      token = blockIdx.y * kTokens;
+      channel = cute::cluster_id_in_grid().x * kChannels;
+      first_step = rank * split.steps + min(rank, split.longer);
+      steps = split.steps + (rank < split.longer);
     }
   };
 
   struct View {
-    [[maybe_unused]] static constexpr bool kPairsSteps = kTokens == 128 && kChannels == 64 && !kBlockScaled;
-
     int warpgroup;
 
     __device__ const void* rows(const typename Pipe::Tiles& tiles) const {
@@ -73,11 +73,11 @@ struct Streaming {
     }
   };
 
-  __device__ static void load_weight(const OperandMaps& maps, const Work& work, int step, int matrix,
-                                     const Pipe& pipeline, int stage) {
+  __device__ static void load_weight(const OperandMaps& maps, const Work& work, int step,
+                                     int matrix, const Pipe& pipeline, int stage) {
     constexpr auto kReadOnce = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
-    cute::SM90_TMA_LOAD_3D::copy(&maps.b, pipeline.barrier(stage), kReadOnce, pipeline.tiles(stage).b,
-                                 step * kTileDepth, work.channel, matrix);
+    cute::SM90_TMA_LOAD_3D::copy(&maps.b, pipeline.barrier(stage), kReadOnce,
+                                 pipeline.tiles(stage).b, step * kTileDepth, work.channel, matrix);
   }
 
   // The weight tiles of the first `head_start` steps are already on their way.
@@ -91,7 +91,8 @@ struct Streaming {
     for (int step = work.first_step; step < end_step; ++step, pipeline.advance()) {
       pipeline.wait_until_released();
       if (cute::elect_one_sync()) {
-        if (step >= work.first_step + head_start) load_weight(maps, work, step, mapped_matrix, pipeline, pipeline.stage());
+        if (step >= work.first_step + head_start)
+          load_weight(maps, work, step, mapped_matrix, pipeline, pipeline.stage());
         cute::SM90_TMA_LOAD_3D::copy(&maps.a, pipeline.barrier(), kShared, pipeline.tiles().a,
                                      step * kTileDepth, work.token, 0);
       }
@@ -118,18 +119,21 @@ struct Streaming {
   };
 
   template <class T>
-  __device__ static void finish_and_store(const MatmulParams& p, const Work& work, const Exchange& exchange,
-                                          const Channels& channels, const RowTerms* tokens) {
+  __device__ static void finish_and_store(const MatmulParams& p, const Work& work,
+                                          const Exchange& exchange, const Channels& channels,
+                                          const RowTerms* tokens) {
     T* const origin = p.out.row<T>(work.token) + channels.first;
     const int tokens_left = int(p.m) - work.token, channels_left = int(p.n) - channels.first;
-    exchange.for_each_total([&](int group, const Sum (&sums)[4]) {
+    exchange.for_each_total([&](int group, const Sum(&sums)[4]) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int token = column_of_sum(4 * group + i % 2), side = i / 2;
         const RowTerms row = tokens[token];
-        const float sum = kMath == Math::kInt8 ? remove_zero_point(sums[i], row, channels.sums[side]) : sums[i];
+        const float sum =
+            kMath == Math::kInt8 ? remove_zero_point(sums[i], row, channels.sums[side]) : sums[i];
         const T value = finish(sum, row, channels.terms[side]);
-        if (token < tokens_left && 8 * side < channels_left) origin[token * p.out.stride + 8 * side] = value;
+        if (token < tokens_left && 8 * side < channels_left)
+          origin[token * p.out.stride + 8 * side] = value;
       }
     });
   }
@@ -137,98 +141,114 @@ struct Streaming {
 
 template <Math kMath, int kTokens, int kChannels>
 __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads)
-    streaming_kernel(const __grid_constant__ OperandMaps maps, const MatmulParams p, const Plan plan) {
+    streaming_kernel(const __grid_constant__ OperandMaps maps, const MatmulParams p,
+                     const Plan plan, const Split split) {
   using S = Streaming<kMath, kTokens, kChannels>;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
   auto* tiles = reinterpret_cast<typename S::Pipe::Tiles*>(shared);
   auto& control = *reinterpret_cast<typename S::Control*>(tiles + plan.stages);
-  STAMP(0);
-  const typename S::Work work(p, plan.cluster);
+  const typename S::Work work(split);
   typename S::Pipe pipeline(tiles, control.pipeline, plan.stages, 1);
-  const typename S::Exchange exchange(&control + 1, control.sums_arrived, plan.cluster, int(p.m) - work.token);
+  const typename S::Exchange exchange(&control + 1, control.sums_arrived, plan.cluster,
+                                      int(p.m) - work.token);
   const int warp = uniform_warp_index();
 
   if (warp == S::kConsumers / kWarpSize) {
-    const int head_start = plan.prefetch == 99 ? min(plan.stages, work.steps) : 0;
+    const int head_start = p.b_is_ready ? min(plan.stages, work.steps) : 0;
     if (cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&maps.b);
       cute::prefetch_tma_descriptor(&maps.a);
-      exchange.initialise();
-      pipeline.initialise(S::kConsumers / kWarpSize);
-    }
-    arrive_at_cluster();
-    if (cute::elect_one_sync()) {
-      const int matrix = p.b_matrix_stride ? p.stack.read() : 0;
+      const int matrix = head_start && p.b_matrix_stride ? p.stack.read() : 0;
 #pragma unroll 1
-      for (int i = 0; i < head_start; ++i) S::load_weight(maps, work, work.first_step + i, matrix, pipeline, i);
-      if (plan.prefetch != 99) {
-#pragma unroll 1
-        for (int i = 0; i < min(plan.prefetch, work.steps); ++i) {
-          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&maps.b, (work.first_step + i) * kTileDepth, work.channel, matrix);
-        }
+      for (int stage = 0; stage < plan.stages; ++stage) {
+        pipeline.initialise_filled(stage);
+        if (stage >= head_start) continue;
+        cutlass::arch::fence_view_async_shared();
+        S::load_weight(maps, work, work.first_step + stage, matrix, pipeline, stage);
       }
     }
-    __syncwarp();
-    wait_for_previous_kernel();
-    if (!plan.late) let_next_kernel_start();
+    cutlass::arch::fence_barrier_init();
+    meet_cluster();
+    begin_kernel();
     S::load(p, maps, work, pipeline, head_start);
-    let_next_kernel_start();
-    wait_for_cluster();
     return;
   }
 
-  let_next_kernel_start();
-  meet_cluster();  // every block's barriers are ready
-  STAMP(1);
-  wait_for_previous_kernel();
-  STAMP(2);
-  const RowTerms token = threadIdx.x < kTokens ? row_terms(p, work.token + threadIdx.x) : RowTerms{};
+  if (cute::elect_one_sync()) {
+    constexpr int kWarps = S::kConsumers / kWarpSize;
+#pragma unroll 1
+    for (int stage = warp; stage < plan.stages; stage += kWarps)
+      pipeline.initialise_released(stage, kWarps);
+    if (warp == 3) exchange.initialise();
+  }
+  cutlass::arch::fence_barrier_init();
+  meet_cluster();
+  begin_kernel();
+  const RowTerms token =
+      threadIdx.x < kTokens ? row_terms(p, work.token + threadIdx.x) : RowTerms{};
   const typename S::Channels channels(p, work);
   if (threadIdx.x < kTokens) control.tokens[threadIdx.x] = token;
   cutlass::arch::NamedBarrier::sync(S::kConsumers, 0);
 
   typename S::Sum totals[kTokens / 2];
-  multiply<kMath, kTokens>(pipeline, work.steps, typename S::View{warp / 4}, totals);
-  STAMP(3);
+  multiply<kMath, kTokens, kMath == Math::kFp8 && kTokens == 128>(
+      pipeline, work.steps, typename S::View{warp / 4}, totals);
   exchange.trade(totals);
-  STAMP(4);
   switch (p.out.dtype) {
-    case DType::kBfloat16: S::template finish_and_store<bfloat16>(p, work, exchange, channels, control.tokens); break;
-    case DType::kFloat16: S::template finish_and_store<half>(p, work, exchange, channels, control.tokens); break;
+    case DType::kBfloat16:
+      S::template finish_and_store<bfloat16>(p, work, exchange, channels, control.tokens);
+      break;
+    case DType::kFloat16:
+      S::template finish_and_store<half>(p, work, exchange, channels, control.tokens);
+      break;
     default: S::template finish_and_store<float>(p, work, exchange, channels, control.tokens);
   }
-  STAMP(5);
 }
 
 template <Math kMath, int kTokens, int kChannels>
-Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
+Status run(const MatmulParams& p, Plan plan, const Queue& queue) {
   using S = Streaming<kMath, kTokens, kChannels>;
+  const int64_t blocks_across = ceil_div<int64_t>(p.n, kChannels) * plan.cluster;
+  const int64_t blocks_down = ceil_div<int64_t>(p.m, kTokens);
+
+  // Where the blocks cannot have a multiprocessor each, leave room for two on one. Large clusters
+  // do not fit the chip's clusters of multiprocessors evenly.
+  const bool crowded =
+      blocks_across * blocks_down > queue.device.multiprocessors || plan.cluster > 2;
+  const int room = queue.device.shared_bytes / (crowded ? 2 : 1);
+  while (plan.stages > 2 && S::shared_bytes(plan) > room) --plan.stages;
+
   OperandMaps maps;
   // Rows of a stage past the last token are left as they are, and give sums that nobody reads.
-  JQ_TRY(map_operands(p, std::min<int64_t>(p.m, kTokens), kChannels, maps, plan.promo));
-  const int64_t tiles = ceil_div<int64_t>(p.m, kTokens) * ceil_div<int64_t>(p.n, kChannels);
-  const Grid grid = {tiles * plan.cluster, S::kThreads, S::shared_bytes(plan), plan.cluster};
-  JQ_REQUIRE(plan.stages <= S::Pipe::kMaxStages && grid.shared_bytes <= queue.device.shared_bytes, "the plan has too many stages");
-  return launch(streaming_kernel<kMath, kTokens, kChannels>, grid, queue, maps, p, plan);
+  JQ_TRY(map_operands(p, std::min<int64_t>(p.m, kTokens), kChannels, maps));
+  const int steps = ceil_div<int64_t>(p.k, kTileDepth);
+  const Grid grid = {.blocks = blocks_across,
+                     .threads = S::kThreads,
+                     .shared_bytes = S::shared_bytes(plan),
+                     .cluster = plan.cluster,
+                     .blocks_y = unsigned(blocks_down)};
+  return launch(streaming_kernel<kMath, kTokens, kChannels>, grid, queue, maps, p, plan,
+                Split{steps / plan.cluster, steps % plan.cluster});
 }
 
 template <Math kMath, int kChannels>
 Status run_for_tokens(const MatmulParams& p, const Plan& plan, const Queue& queue) {
-  switch (plan.m) {
-    case 16: return run<kMath, 16, kChannels>(p, plan, queue);
-    case 32: return run<kMath, 32, kChannels>(p, plan, queue);
-    case 64: return run<kMath, 64, kChannels>(p, plan, queue);
-    case 128: return run<kMath, 128, kChannels>(p, plan, queue);
-    default: return invalid("the streaming kernel has m = 16, 32, 64 or 128");
+  if (plan.m == 16) return run<kMath, 16, kChannels>(p, plan, queue);
+  if (plan.m == 32) return run<kMath, 32, kChannels>(p, plan, queue);
+  if (plan.m == 64) return run<kMath, 64, kChannels>(p, plan, queue);
+  if constexpr (kChannels == 64) {
+    if (plan.m == 128) return run<kMath, 128, kChannels>(p, plan, queue);
   }
+  return invalid("the streaming kernel has m = 16, 32 or 64; or 128 with n = 64");
 }
 
 }  // namespace
 
 Status run_streaming(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   JQ_REQUIRE(plan.n == 64 || plan.n == 128, "the streaming kernel has n = 64 or 128");
-  JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 2,
-             "the plan's cluster or stages is out of range");
+  JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 2 &&
+                 plan.stages <= kMaxStages,
+             "the streaming kernel has a cluster of 1 to 8, and 2 to 8 stages");
   return with_math(math_of(p), [&](auto math) {
     return plan.n == 64 ? run_for_tokens<math(), 64>(p, plan, queue)
                         : run_for_tokens<math(), 128>(p, plan, queue);

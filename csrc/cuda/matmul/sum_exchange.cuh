@@ -23,7 +23,9 @@ class SumExchange {
 
   // By one thread, before a barrier over the cluster.
   __device__ void initialise() const {
-    const int owned = (groups_ - rank_ + blocks_ - 1) / blocks_;
+    int owned = 0;
+#pragma unroll 1
+    for (int group = rank_; group < groups_; group += blocks_) ++owned;
     arrived_.init(1);
     arrived_.arrive_and_expect_tx(owned * (blocks_ - 1) * sizeof(Slot));
   }
@@ -33,7 +35,8 @@ class SumExchange {
     int owner = 0, first_slot = 0;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const Quad quad = {sums[4 * group], sums[4 * group + 1], sums[4 * group + 2], sums[4 * group + 3]};
+      const Quad quad = {sums[4 * group], sums[4 * group + 1], sums[4 * group + 2],
+                         sums[4 * group + 3]};
       Quad& slot = slots_[first_slot + rank_][threadIdx.x];
       if (group < groups_ && owner == rank_) slot = quad;
       if (group < groups_ && owner != rank_) send(quad, slot, owner);
@@ -84,8 +87,10 @@ class SumExchange {
       return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), block);
     };
     const auto word = [&](int i) { return bit_cast<uint32_t>(quad.sums[i]); };
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-                 ::"r"(remote(&slot)), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(remote(&arrived_)));
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(remote(&slot)),
+        "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(remote(&arrived_)));
   }
 
   Slot* slots_;

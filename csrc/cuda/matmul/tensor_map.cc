@@ -21,7 +21,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-Status encode(const Matrix& matrix, Extent extent, int box_rows, CUtensorMap& map, int promo = 0) {
+Status encode(const Matrix& matrix, Extent extent, int box_rows, CUtensorMap& map) {
   static const auto encoder = find_encoder();
   if (!encoder) return failed("the CUDA driver is too old for TMA");
 
@@ -30,25 +30,26 @@ Status encode(const Matrix& matrix, Extent extent, int box_rows, CUtensorMap& ma
   const cuuint64_t row_bytes =
       extent.rows > 1 ? matrix.stride * element : round_up<int64_t>(extent.columns * element, 16);
   const cuuint64_t matrix_bytes = extent.matrices > 1 ? extent.matrix_stride * element : row_bytes;
-  const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows), cuuint64_t(extent.matrices)};
+  const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows),
+                              cuuint64_t(extent.matrices)};
   const cuuint64_t strides[] = {row_bytes, matrix_bytes};
   const cuuint32_t box[] = {cuuint32_t(kBoxBytes / element), cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const CUresult result = encoder(
-      &map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-      matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, promo == 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encoder(&map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+              3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return failed("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
 }
 
 }  // namespace
 
-Status map_operands(const MatmulParams& p, int a_box_rows, int b_box_rows, OperandMaps& maps, int promo) {
-  JQ_TRY(encode(p.a, {p.m, p.k}, a_box_rows, maps.a, promo));
+Status map_operands(const MatmulParams& p, int a_box_rows, int b_box_rows, OperandMaps& maps) {
+  JQ_TRY(encode(p.a, {p.m, p.k}, a_box_rows, maps.a));
   const int64_t matrices = p.b_matrix_stride ? p.stack.size : 1;
-  return encode(p.b, {p.n, p.k, matrices, p.b_matrix_stride}, b_box_rows, maps.b, promo);
+  return encode(p.b, {p.n, p.k, matrices, p.b_matrix_stride}, b_box_rows, maps.b);
 }
 
 Status map_output(const MatmulParams& p, int box_rows, CUtensorMap& map) {

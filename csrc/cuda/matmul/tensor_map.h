@@ -14,7 +14,7 @@ struct OperandMaps {
   CUtensorMap a, b;  // indexed by (k, row, matrix)
 };
 
-Status map_operands(const MatmulParams& params, int a_box_rows, int b_box_rows, OperandMaps& maps, int promo);
+Status map_operands(const MatmulParams& params, int a_box_rows, int b_box_rows, OperandMaps& maps);
 
 // For a 16-bit output whose rows are aligned to 16 bytes; indexed by (column, row, 0).
 Status map_output(const MatmulParams& params, int box_rows, CUtensorMap& map);

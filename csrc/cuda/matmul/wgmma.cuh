@@ -15,8 +15,12 @@ inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpRows = 16;
 
 // Each thread holds kWidth / 2 sums of its warp's rows. This is where sum i lies.
-__device__ __forceinline__ int row_of_sum(int i) { return threadIdx.x % kWarpSize / 4 + i / 2 % 2 * 8; }
-__device__ __forceinline__ int column_of_sum(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+__device__ __forceinline__ int row_of_sum(int i) {
+  return threadIdx.x % kWarpSize / 4 + i / 2 % 2 * 8;
+}
+__device__ __forceinline__ int column_of_sum(int i) {
+  return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+}
 
 // The type in which the tensor cores sum.
 template <Math kMath>

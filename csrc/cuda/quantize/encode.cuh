@@ -81,7 +81,8 @@ __device__ __forceinline__ auto encoder(Scale scale) {
 // Calls `use` with the function from `Floats` to `Codes` that a group needs. Choosing once, outside
 // the caller's loop, leaves that loop free of branches. No value's magnitude is above `largest`.
 template <class Use>
-__device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler scaler, float largest, Use use) {
+__device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler scaler, float largest,
+                                             Use use) {
   const auto with_format = [&](auto scale) {
     is_fp8(p.rule) ? use(encoder<Fp8>(scale)) : use(encoder<Int8>(scale));
   };

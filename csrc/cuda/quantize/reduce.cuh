@@ -12,7 +12,9 @@ struct Scope {
   bool within_warp;
   int threads, blocks;
 
-  __device__ static Scope of(int threads, int blocks = 1) { return {threads <= kWarpSize, threads, blocks}; }
+  __device__ static Scope of(int threads, int blocks = 1) {
+    return {threads <= kWarpSize, threads, blocks};
+  }
   __device__ static Scope block() { return {false, int(blockDim.x), 1}; }
 };
 

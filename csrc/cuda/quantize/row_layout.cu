@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kBlockThreads = 128;  // where nothing calls for another number
 
-int tuning(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }  // TUNING
-
 bool is_aligned(const QuantizeParams& p) {
   const bool weight_fits =
       !p.weight.data || (p.weight.dtype == p.x.dtype && jq::is_aligned(p.weight.data, 16));
@@ -23,18 +21,20 @@ bool is_aligned(const QuantizeParams& p) {
 
 // Several loads in flight keep memory busy; but a small call is quickest with the most threads.
 int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
-  if (form == Form::kQuadTeams) return 4;
-  const bool small = p.rows * p.columns <= int64_t{device.multiprocessors} * 4096;
-  if (form == Form::kBlockTeams && small) return tuning("JQ_CHUNKS", 1);
-  return tuning("JQ_CHUNKS", form == Form::kUnaligned || normalises(p.producer) ? 8 : 4);
+  const int64_t per_multiprocessor = p.rows * p.columns / device.multiprocessors;
+  if (form == Form::kBlockTeams && per_multiprocessor <= 4096) return 1;
+  // These two have the most work for each thread that more chunks can share.
+  const bool long_norm = normalises(p.producer) && per_multiprocessor > (256 << 10);
+  return long_norm || form == Form::kUnaligned ? 8 : 4;
 }
 
 RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   const Grouping& g = p.grouping;
   const int lead = form == Form::kUnaligned ? kChunk - 1 : 0;
   const int group_chunks = ceil_div<int64_t>(g.group_columns + lead, kChunk);
-  const bool shares_row = normalises(p.producer) || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
-  int max_threads = shares_row ? kMaxRowThreads : tuning("JQ_BLOCK", kBlockThreads);
+  const bool shares_row =
+      normalises(p.producer) || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
+  int max_threads = shares_row ? kMaxRowThreads : kBlockThreads;
 
   // Threads that share a row should fit in one block. Failing that, small blocks pack best.
   const int most_chunks = max_chunks(p.producer, p.x.dtype, form);
@@ -54,7 +54,8 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
     const int64_t row_threads = g.groups_across * layout.lanes;
     layout.blocks_per_row = ceil_div<int64_t>(row_threads, max_threads);
     const int threads = ceil_div<int64_t>(row_threads, layout.blocks_per_row);
-    layout.threads = threads <= kWarpSize ? std::bit_ceil<unsigned>(threads) : round_up(threads, kWarpSize);
+    layout.threads =
+        threads <= kWarpSize ? std::bit_ceil<unsigned>(threads) : round_up(threads, kWarpSize);
     if (threads <= kWarpSize) layout.rows_per_block = kBlockThreads / layout.threads;
   } else {
     teams_per_group = ceil_div(group_threads, max_threads);

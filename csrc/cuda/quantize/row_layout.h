@@ -23,14 +23,14 @@ enum class Form : uint8_t {
 // warp, or a whole block. A thread's chunks are interleaved with those of the other lanes.
 struct RowLayout {
   Form form;
-  int chunks;          // for each thread
-  int lanes;           // in a team: a power of two up to 32, or else `threads`
-  int lane_bits;       // the low bits of `threadIdx.x` that say which lane
-  int threads;         // along the row, in one block
+  int chunks;     // for each thread
+  int lanes;      // in a team: a power of two up to 32, or else `threads`
+  int lane_bits;  // the low bits of `threadIdx.x` that say which lane
+  int threads;    // along the row, in one block
   int teams_per_block;
   int rows_per_block;  // more than one only if `threads` is at most 32
   int blocks_per_row;
-  int cluster;         // 1, or `blocks_per_row`
+  int cluster;  // 1, or `blocks_per_row`
   cutlass::FastDivmod teams_per_group;
 };
 

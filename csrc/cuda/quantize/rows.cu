@@ -34,7 +34,14 @@ __device__ float reread_squares(const QuantizeParams& p, int64_t row) {
 
 template <class T, int kCount, Form kForm>
 __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayout& layout,
-                                          const Share<kCount, kForm>& share, Chunk<T> (&x)[kCount]) {
+                                          const Share<kCount, kForm>& share,
+                                          Chunk<T> (&x)[kCount]) {
+  // A weight loaded early costs no time, but takes registers from other rows in flight.
+  constexpr bool kLoadsEarly = kForm == Form::kBlockTeams && kCount <= 4;
+  const T* weight = static_cast<const T*>(p.weight.data);
+  Chunk<T> early_weight[kCount];
+  if (kLoadsEarly) share.load(weight, early_weight);
+
   float squares = 0.0f;
   if (share.kAligned || layout.cluster == layout.blocks_per_row) {
 #pragma unroll
@@ -43,16 +50,17 @@ __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayo
     squares = reread_squares<T>(p, share.row);
   }
   const Scope row = share.kCommon ? Scope::block() : Scope::of(layout.threads, layout.cluster);
-  const float inverse_rms = 1.0f / sqrtf(reduce<Sum, Sum>(squares, row) / float(int(p.columns)) + p.eps);
+  const float inverse_rms =
+      1.0f / sqrtf(reduce<Sum, Sum>(squares, row) / float(int(p.columns)) + p.eps);
   keep_packed(x);
 
-  // The weight is in L1. Loaded any earlier, it would take registers from rows in flight.
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const Chunk<T> normed = scale_by(x[i], inverse_rms);
-    if (share.kAligned || p.weight.dtype == kDTypeOf<T>) {
-      const T* weight = static_cast<const T*>(p.weight.data) + share.first_column;
-      x[i] = combine(normed, share.window(i).load(weight), Multiply{});
+    if (kLoadsEarly) {
+      x[i] = combine(normed, early_weight[i], Multiply{});
+    } else if (share.kAligned || p.weight.dtype == kDTypeOf<T>) {
+      x[i] = combine(normed, share.window(i).load(weight + share.first_column), Multiply{});
     } else {
       x[i] = weigh(normed, p.weight, share.first_column, share.window(i));
     }
@@ -70,33 +78,38 @@ __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout
     share.load_edges(p.second.row<T>(share.row), second);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      x[i] = kProducer == Producer::kSiluMul ? silu_mul(x[i], second[i]) : combine(x[i], second[i], Add{});
+      x[i] = kProducer == Producer::kSiluMul ? silu_mul(x[i], second[i])
+                                             : combine(x[i], second[i], Add{});
     }
   }
-  if (kProducer == Producer::kAddRmsNorm && pass != Pass::kMeasure) share.store(p.sum.row<T>(share.row), x);
+  if (kProducer == Producer::kAddRmsNorm && pass != Pass::kMeasure)
+    share.store(p.sum.row<T>(share.row), x);
   if constexpr (normalises(kProducer)) normalise(p, layout, share, x);
 }
 
 // Blocks of the largest size that should fit on a multiprocessor; this caps the registers.
 constexpr int resident_blocks(DType dtype, Producer producer, int chunks, Form form) {
   if (dtype == DType::kFloat32) return 1;
-  return chunks <= 4 && !has_two_inputs(producer) && form != Form::kUnaligned ? 3 : 2;
+  const bool holds_one_input =
+      producer == Producer::kPlain || (producer == Producer::kRmsNorm && form == Form::kQuadTeams);
+  return holds_one_input && chunks <= 4 && form != Form::kUnaligned ? 3 : 2;
 }
 
 template <class T, Producer kProducer, int kCount, Form kForm>
-__global__ void __launch_bounds__(kMaxRowThreads, resident_blocks(kDTypeOf<T>, kProducer, kCount, kForm))
+__global__ void __launch_bounds__(kMaxRowThreads,
+                                  resident_blocks(kDTypeOf<T>, kProducer, kCount, kForm))
     row_kernel(QuantizeParams p, const RowLayout layout, const Pass pass) {
   using Share = Share<kCount, kForm>;
-  let_next_kernel_start();
   if (Share::kCommon) {  // true already; saying so removes code
     p.zero_point = nullptr;
     p.given_low = p.given_high = nullptr;
   }
   // Encoding runs backwards after a measuring pass, which leaves the last rows in L2.
   const Share share(p, layout, pass == Pass::kEncode && p.given_high);
-  const int64_t group = share.group + (Share::kCommon ? share.row * p.grouping.groups_across : p.grouping.first_group_of_row(share.row));
+  const int64_t group = share.group + (Share::kCommon ? share.row * p.grouping.groups_across
+                                                      : p.grouping.first_group_of_row(share.row));
   const bool measures = kForm == Form::kQuadTeams || pass != Pass::kEncode;
-  wait_for_previous_kernel();
+  begin_kernel();
 
   // Asked for first, so that it arrives with the values.
   Known known;
@@ -106,7 +119,8 @@ __global__ void __launch_bounds__(kMaxRowThreads, resident_blocks(kDTypeOf<T>, k
 
   const bool symmetric = !p.zero_point;
   Range own = {0.0f, INFINITY};
-  if (measures || divides(p.rule)) own = measure(x, [&](int i) { return share.window(i); }, symmetric);
+  if (measures || divides(p.rule))
+    own = measure(x, [&](int i) { return share.window(i); }, symmetric);
   if (measures) {
     const int blocks = pass == Pass::kWhole ? layout.teams_per_group.divisor : 1;
     const Scope team = kForm == Form::kBlockTeams  ? Scope::block()
@@ -118,14 +132,18 @@ __global__ void __launch_bounds__(kMaxRowThreads, resident_blocks(kDTypeOf<T>, k
       return;
     }
   }
-  const Scaler scaler = measures ? dynamic_scaler(p.rule, known.range, p.amax_bounds()) : p.scaler(known);
+  const Scaler scaler =
+      measures ? dynamic_scaler(p.rule, known.range, p.amax_bounds()) : p.scaler(known);
   if (measures && share.leader && share.part == 0) p.store_scaler(group, scaler);
 
   Codes codes[kCount];
   with_encoder(p, scaler, own.high, [&](auto encode) {
     keep_packed(x);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) codes[i] = encode(widen(x[i]));
+    for (int i = 0; i < kCount; ++i) {
+      if (i > 4 && i >= layout.chunks) break;
+      codes[i] = encode(widen(x[i]));
+    }
   });
   share.store(p.codes.row<uint8_t>(share.row), codes);
 }
@@ -137,7 +155,6 @@ auto kernel_for(int chunks) {
   }
   if constexpr (kForm == Form::kBlockTeams) {
     if (chunks == 1) return row_kernel<T, kProducer, 1, kForm>;
-    if constexpr (std::is_same_v<T, bfloat16>) { if (chunks == 2) return row_kernel<T, kProducer, 2, kForm>; }  // TUNING
   }
   return row_kernel<T, kProducer, 4, kForm>;
 }
@@ -145,8 +162,10 @@ auto kernel_for(int chunks) {
 template <class T, Producer kProducer>
 auto kernel_for(const RowLayout& layout) {
   if constexpr (sizeof(T) == 2) {
-    if (layout.form == Form::kBlockTeams) return kernel_for<T, kProducer, Form::kBlockTeams>(layout.chunks);
-    if (layout.form == Form::kQuadTeams) return kernel_for<T, kProducer, Form::kQuadTeams>(layout.chunks);
+    if (layout.form == Form::kBlockTeams)
+      return kernel_for<T, kProducer, Form::kBlockTeams>(layout.chunks);
+    if (layout.form == Form::kQuadTeams)
+      return kernel_for<T, kProducer, Form::kQuadTeams>(layout.chunks);
   }
   return layout.form == Form::kAligned ? kernel_for<T, kProducer, Form::kAligned>(layout.chunks)
                                        : kernel_for<T, kProducer, Form::kUnaligned>(layout.chunks);
@@ -166,7 +185,8 @@ auto kernel_for(Producer producer, const RowLayout& layout) {
 
 Status quantize_rows(const QuantizeParams& p, Pass pass, const Queue& queue) {
   const RowLayout layout = lay_out_rows(p, queue.device);
-  const auto kernel = with_float_type(p.x.dtype, [&]<class T>(T) { return kernel_for<T>(p.producer, layout); });
+  const auto kernel =
+      with_float_type(p.x.dtype, [&]<class T>(T) { return kernel_for<T>(p.producer, layout); });
   const int64_t blocks_down = ceil_div<int64_t>(p.rows, layout.rows_per_block);
   const int64_t layers = ceil_div(blocks_down, kMaxGridRows);
   const Grid grid = {.blocks = layout.blocks_per_row,

@@ -18,6 +18,11 @@ struct TileLayout {
   bool per_column;
 };
 
+struct alignas(16) Group {
+  Scaler scaler;
+  float largest;  // magnitude, as far as it is known
+};
+
 bool has_block_groups(const QuantizeParams& p) {
   const Grouping& g = p.grouping;
   return g.group_rows == std::min<int64_t>(kTile, g.matrix_rows) &&
@@ -38,7 +43,8 @@ struct Tile {
   int end_row, end_column;
   Chunk<T> x[kChunk];
 
-  __device__ Tile(const TileLayout& layout, unsigned index) : patch(patch_of_thread<kTransposes>()) {
+  __device__ Tile(const TileLayout& layout, unsigned index)
+      : patch(patch_of_thread<kTransposes>()) {
     across = index % layout.tiles_across;
     down = index / layout.tiles_across % layout.tiles_down;
     matrix = index / layout.tiles_across / layout.tiles_down;
@@ -64,13 +70,15 @@ struct Tile {
     return values;
   }
 
-  // `scaler_of(j)` is the scaler of the patch's column `j`.
-  template <class ScalerOf>
-  __device__ __forceinline__ void encode_into(const QuantizeParams& p, ScalerOf scaler_of) const {
+  // `group_of(j)` is the group of the patch's column `j`.
+  template <class GroupOf>
+  __device__ __forceinline__ void encode_into(const QuantizeParams& p, GroupOf group_of) const {
     Codes codes[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) {
-      with_encoder(p, scaler_of(j), INFINITY, [&](auto encode) { codes[j] = encode(down_column(j)); });
+      const Group group = group_of(j);
+      with_encoder(p, group.scaler, group.largest,
+                   [&](auto encode) { codes[j] = encode(down_column(j)); });
     }
     if (!kTransposes) transpose(codes);
 #pragma unroll
@@ -93,24 +101,29 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
   begin_kernel();
   tile.load(p.x);
 
-  __shared__ Scaler scalers[kTile];
+  __shared__ Group groups[kChunk][kTile / kChunk];  // column in the patch, patch
   if (layout.per_column) {
     const int column = tile.across * kTile + threadIdx.x;
     if (threadIdx.x < kTile && column < layout.columns) {
-      scalers[threadIdx.x] = p.known_scaler(int64_t{tile.matrix} * layout.columns + column);
+      const Known known = p.known(int64_t{tile.matrix} * layout.columns + column);
+      groups[threadIdx.x % kChunk][threadIdx.x / kChunk] = {
+          p.scaler(known), is_static(p.rule) ? INFINITY : known.range.high};
     }
   } else {
     const bool symmetric = !has_zero_point(p.rule);
     Range range = measure(tile.x, [&](int i) { return tile.window(i); }, symmetric);
     range = reduce(range, Scope::block(), symmetric);
     if (threadIdx.x == 0) {
-      scalers[0] = dynamic_scaler(p.rule, range, p.amax_bounds());
+      groups[0][0] = {dynamic_scaler(p.rule, range, p.amax_bounds()), range.high};
       const int64_t transposed_tile = int64_t{tile.across} * layout.tiles_down + tile.down;
-      p.store_scaler(kTransposes ? transposed_tile : gridDim.x - 1 - blockIdx.x, scalers[0]);
+      p.store_scaler(kTransposes ? transposed_tile : gridDim.x - 1 - blockIdx.x,
+                     groups[0][0].scaler);
     }
   }
   __syncthreads();
-  tile.encode_into(p, [&](int j) { return scalers[layout.per_column ? tile.patch.column + j : 0]; });
+  tile.encode_into(p, [&](int j) {
+    return layout.per_column ? groups[j][tile.patch.column / kChunk] : groups[0][0];
+  });
 }
 
 template <class T, bool kAligned>
@@ -170,7 +183,8 @@ Status quantize_tiles(const QuantizeParams& p, Pass pass, const Queue& queue) {
   const bool aligned = columns % kChunk == 0 && p.columns % kChunk == 0 && p.x.rows_aligned(16) &&
                        p.codes.rows_aligned(kChunk);
   const auto kernel = with_float_type(p.x.dtype, [&]<class T>(T) {
-    return aligned ? kernel_for<T, true>(pass, p.transposed) : kernel_for<T, false>(pass, p.transposed);
+    return aligned ? kernel_for<T, true>(pass, p.transposed)
+                   : kernel_for<T, false>(pass, p.transposed);
   });
   const int64_t tiles = int64_t{rows / matrix_rows} * layout.tiles_down * layout.tiles_across;
   return launch(kernel, {tiles, kTileThreads}, queue, p, layout);
