@@ -26,7 +26,7 @@ PLANS = [
     "portable widen=1",
     "portable m=32 n=32",
     "streaming m=16 n=64 cluster=8 stages=4",
-    "streaming m=32 n=128 cluster=3 stages=3",
+    "streaming m=32 n=64 cluster=3 stages=3",
     "streaming m=64 n=64 stages=8",
     "streaming m=64 n=128 cluster=2 stages=2",
     "streaming m=128 n=64 cluster=2 stages=8",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 ROTATED_BYTES = 200_000_000  # several times any L2 cache
+FLUSHED_BYTES = 2**27  # read between batches, so that none finds what another left in L2
 MAX_CALLS = 32
 ROUNDS = 9
 

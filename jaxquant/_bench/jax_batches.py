@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant._bench.clock import Activity, Tracer
+from jaxquant._bench.clock import FLUSHED_BYTES, Activity, Tracer
 
 
 def in_sequence(function: Callable[..., Any]) -> Callable[[Sequence[Any]], list[Any]]:
@@ -48,7 +48,7 @@ def _record(work: Callable[[], None]) -> list[Activity]:
 
 @functools.cache
 def _separator_input() -> Any:
-    return jax.device_put(np.arange(32, dtype=np.int32))
+    return jax.device_put(np.zeros(FLUSHED_BYTES // 4, dtype=np.int32))
 
 
 def _separate() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jaxquant._bench.clock import Activity, Batch, Tracer
+from jaxquant._bench.clock import FLUSHED_BYTES, Activity, Batch, Tracer
 
 ArgumentSets = Sequence[Sequence[Any]]
 
@@ -53,8 +53,13 @@ def _record(work: Callable[[], None]) -> list[Activity]:
     ]
 
 
+@functools.cache
+def _ballast() -> torch.Tensor:
+    return torch.zeros(4096, FLUSHED_BYTES // 4096 // 2, dtype=torch.int16, device="cuda")
+
+
 def _separate() -> None:
-    torch.cuda._sleep(1000)
+    _ballast().amin(dim=1)  # nothing else here reduces int16
     torch.cuda.synchronize()
 
 

@@ -7,24 +7,22 @@
 namespace jq::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRowsPerBlock = 4, kRowThreads = 64;
 
 // Copies the first `a_rows` rows of `a`, and then `b_rows` of `b`, into their scratch arrays.
-__global__ void __launch_bounds__(kThreads)
-    align_operands(const MatmulParams p, const int64_t a_rows, const int64_t b_rows) {
+__global__ void align_operands(const MatmulParams p, const int64_t a_rows, const int64_t b_rows) {
   begin_kernel();
-  const int64_t chunks_per_row = ceil_div<int64_t>(p.k, kChunk);
-  const int64_t chunk = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t row = chunk / chunks_per_row;
+  const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= a_rows + b_rows) return;
-
-  const int column = int(chunk - row * chunks_per_row) * kChunk;
   const uint8_t* source = row < a_rows
                               ? p.a.row<uint8_t>(row)
                               : p.b.row<uint8_t>(row - a_rows) + p.stack.read() * p.b_matrix_stride;
   uint8_t* target =
       row < a_rows ? p.a_scratch.row<uint8_t>(row) : p.b_scratch.row<uint8_t>(row - a_rows);
-  *reinterpret_cast<Codes*>(target + column) = Window<false>{column, 0, int(p.k)}.load(source);
+#pragma unroll 1
+  for (int column = threadIdx.x * kChunk; column < int(p.k); column += kRowThreads * kChunk) {
+    store_whole<Codes>(target + column, Window<false>{column, 0, int(p.k)}.load_part(source));
+  }
 }
 
 bool feeds_tensor_cores(const Matrix& operand, int64_t rows, int64_t k) {
@@ -40,9 +38,9 @@ Status align(MatmulParams& p, const Queue& queue) {
   JQ_REQUIRE((!a_rows || p.a_scratch.data) && (!b_rows || p.b_scratch.data),
              "the rows of an operand are not aligned to 16 bytes, and it has no scratch array");
 
-  const int64_t chunks = (a_rows + b_rows) * ceil_div<int64_t>(p.k, kChunk);
-  JQ_TRY(launch(align_operands, {ceil_div<int64_t>(chunks, kThreads), kThreads}, queue, p, a_rows,
-                b_rows));
+  const Grid grid = {ceil_div<int64_t>(a_rows + b_rows, kRowsPerBlock),
+                     dim3(kRowThreads, kRowsPerBlock)};
+  JQ_TRY(launch(align_operands, grid, queue, p, a_rows, b_rows));
   p.b_is_ready = !b_rows;
   if (a_rows) p.a = p.a_scratch;
   if (b_rows) {

@@ -80,21 +80,22 @@ class MainLoop {
     pipeline_.release(step.stage);
   }
 
-  // Totals and partial sums share the registers, so the widest tile goes in halves.
   __device__ __forceinline__ void promote_step() {
-    constexpr int kPartWidth = kWidth == 256 ? 128 : kWidth;
+    // Totals and partial sums share the registers, so the widest tile goes in halves.
+    constexpr bool kHalves = kWidth == 256;
+    float partial[kHalves ? kWidth / 4 : kWidth / 2];
     const Step step = take_step();
+    start_product(step.rows, step.columns, partial, false);
     const auto factor = factors();
-#pragma unroll
-    for (int first = 0; first < kWidth; first += kPartWidth) {
-      const bool last = first + kPartWidth == kWidth;
-      float partial[kPartWidth / 2];
-      start_product(step.rows, step.columns + first * kTileDepth, partial, false);
-      if (last) look_ahead();
+    if constexpr (kHalves) {
       wait_for_product(partial);
-      if (last) pipeline_.release(step.stage);
-      promote(partial, first / 2, factor);
+      promote(partial, 0, factor);
+      start_product(step.rows, step.columns + kWidth / 2 * kTileDepth, partial, false);
     }
+    look_ahead();
+    wait_for_product(partial);
+    pipeline_.release(step.stage);
+    promote(partial, kHalves ? kWidth / 4 : 0, factor);
   }
 
   // Where registers allow, one step's sums are promoted while the next one's are computed.

@@ -13,26 +13,16 @@ int64_t count_tiles(const MatmulParams& p, int m, int n) {
 int64_t count_steps(const MatmulParams& p) { return ceil_div<int64_t>(p.k, kTileDepth); }
 
 Plan plan_streaming(const MatmulParams& p, const Device& device) {
-  Plan plan = {.kernel = Plan::kStreaming, .n = 64};
-  plan.m = std::clamp<int>(std::bit_ceil<uint64_t>(p.m), 16, 128);
-  if (p.block_scaled && plan.m == 128) {
-    plan = {.kernel = Plan::kStreaming, .m = 64, .n = 128};  // half the scales for each thread
-  } else if (plan.m <= 32 && count_tiles(p, plan.m, 64) > 2 * device.multiprocessors) {
-    plan.n = 128;  // so that all the blocks run at once
-  }
+  // Split K until most multiprocessors have a block. If K is too short for that, split the rows.
+  const int most_splits = std::clamp<int64_t>(count_steps(p) / 2, 1, kMaxCluster);
+  int m = std::clamp<int>(std::bit_ceil<uint64_t>(p.m), 16, 128), n = 64;
+  while (m > 16 && count_tiles(p, m / 2, n) * most_splits <= device.multiprocessors) m /= 2;
+  if (p.block_scaled && m == 128) std::swap(m, n);  // half the scales for each thread
 
-  // Split K until most multiprocessors have a block, but leave each block a few steps.
-  const int64_t tiles = count_tiles(p, plan.m, plan.n);
-  plan.cluster = std::clamp<int64_t>(std::min(device.multiprocessors / tiles, count_steps(p) / 4),
-                                     1, kMaxCluster);
-
-  // This much of the weight in flight keeps memory busy, and more only slows it.
-  constexpr int64_t kBytesInFlight = 11 << 20;
-  const int64_t running = std::min<int64_t>(tiles * plan.cluster, 2 * device.multiprocessors);
-  const int64_t own_steps = ceil_div<int64_t>(count_steps(p), plan.cluster);
-  plan.stages = std::clamp<int64_t>(
-      std::min(kBytesInFlight / (running * plan.n * kTileDepth), own_steps), 2, kMaxStages);
-  return plan;
+  const int splits =
+      std::clamp<int64_t>(device.multiprocessors / count_tiles(p, m, n), 1, most_splits);
+  const int stages = std::clamp<int64_t>(ceil_div<int64_t>(count_steps(p), splits), 2, kMaxStages);
+  return {Plan::kStreaming, m, n, splits, stages};
 }
 
 // A wide tile is the more efficient, and a narrow one wastes less of the last wave.

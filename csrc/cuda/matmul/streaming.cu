@@ -231,27 +231,20 @@ Status run(const MatmulParams& p, Plan plan, const Queue& queue) {
                 Split{steps / plan.cluster, steps % plan.cluster});
 }
 
-template <Math kMath, int kChannels>
-Status run_for_tokens(const MatmulParams& p, const Plan& plan, const Queue& queue) {
-  if (plan.m == 16) return run<kMath, 16, kChannels>(p, plan, queue);
-  if (plan.m == 32) return run<kMath, 32, kChannels>(p, plan, queue);
-  if (plan.m == 64) return run<kMath, 64, kChannels>(p, plan, queue);
-  if constexpr (kChannels == 64) {
-    if (plan.m == 128) return run<kMath, 128, kChannels>(p, plan, queue);
-  }
-  return invalid("the streaming kernel has m = 16, 32 or 64; or 128 with n = 64");
-}
-
 }  // namespace
 
 Status run_streaming(const MatmulParams& p, const Plan& plan, const Queue& queue) {
-  JQ_REQUIRE(plan.n == 64 || plan.n == 128, "the streaming kernel has n = 64 or 128");
   JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 2 &&
                  plan.stages <= kMaxStages,
              "the streaming kernel has a cluster of 1 to 8, and 2 to 8 stages");
   return with_math(math_of(p), [&](auto math) {
-    return plan.n == 64 ? run_for_tokens<math(), 64>(p, plan, queue)
-                        : run_for_tokens<math(), 128>(p, plan, queue);
+    const auto has_tile = [&](int m, int n) { return plan.m == m && plan.n == n; };
+    if (has_tile(16, 64)) return run<math(), 16, 64>(p, plan, queue);
+    if (has_tile(32, 64)) return run<math(), 32, 64>(p, plan, queue);
+    if (has_tile(64, 64)) return run<math(), 64, 64>(p, plan, queue);
+    if (has_tile(128, 64)) return run<math(), 128, 64>(p, plan, queue);
+    if (has_tile(64, 128)) return run<math(), 64, 128>(p, plan, queue);
+    return invalid("the streaming kernel has no such tile");
   });
 }
 
