@@ -1,7 +1,6 @@
 // Launches kernels so that, on Hopper, each may start while the one before it still runs
-// (programmatic dependent launch). Every kernel therefore calls `wait_for_previous_kernel` before
-// it reads or writes global memory, and lets the next one start only after that. So when a kernel
-// starts, all but the one just before it have finished.
+// (programmatic dependent launch). Every kernel therefore calls `begin_kernel` before it touches
+// global memory. Until then, all that it knows is that the kernels before the last have finished.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -15,22 +14,12 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr int kDefaultSharedBytes = 48 * 1024 - kStaticSharedBytes;  // without asking
 
-__device__ __forceinline__ void wait_for_previous_kernel() {
+// Waits for the previous kernel, and lets the next one start.
+__device__ __forceinline__ void begin_kernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-#endif
-}
-
-__device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
-}
-
-// The opening of a kernel that has nothing to do before its inputs are ready.
-__device__ __forceinline__ void begin_kernel() {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
 }
 
 struct Grid {

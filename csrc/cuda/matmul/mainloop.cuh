@@ -11,6 +11,8 @@ namespace jq::cuda {
 // A `View` says which operand lies along which side: `rows(tiles)` and `columns(tiles)` are the
 // warpgroup's operands, and `factors(scales)(i)` is the block scale of sum i.
 //
+// `kPairsSteps` spends registers on a second set of partial sums.
+//
 // While a warpgroup waits for its product, the tensor cores go on to another warpgroup's. So all
 // that can be done before the wait is done there, to be ready when they come back.
 template <Math kMath, int kWidth, class Pipeline, bool kPairsSteps, class View>
@@ -80,22 +82,21 @@ class MainLoop {
     pipeline_.release(step.stage);
   }
 
+  // Totals and partial sums share the registers, so the widest tile goes in halves.
   __device__ __forceinline__ void promote_step() {
-    // Totals and partial sums share the registers, so the widest tile goes in halves.
-    constexpr bool kHalves = kWidth == 256;
-    float partial[kHalves ? kWidth / 4 : kWidth / 2];
+    constexpr int kPartWidth = kWidth == 256 ? 128 : kWidth;
     const Step step = take_step();
-    start_product(step.rows, step.columns, partial, false);
     const auto factor = factors();
-    if constexpr (kHalves) {
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kPartWidth) {
+      const bool last = first + kPartWidth == kWidth;
+      float partial[kPartWidth / 2];
+      start_product(step.rows, step.columns + first * kTileDepth, partial, false);
+      if (last) look_ahead();
       wait_for_product(partial);
-      promote(partial, 0, factor);
-      start_product(step.rows, step.columns + kWidth / 2 * kTileDepth, partial, false);
+      if (last) pipeline_.release(step.stage);
+      promote(partial, first / 2, factor);
     }
-    look_ahead();
-    wait_for_product(partial);
-    pipeline_.release(step.stage);
-    promote(partial, kHalves ? kWidth / 4 : 0, factor);
   }
 
   // Where registers allow, one step's sums are promoted while the next one's are computed.

@@ -116,6 +116,7 @@ struct Persistent {
         pipeline.commit(sizeof(typename Pipe::Tiles));
       }
     });
+    pipeline.finish_loading();
   }
 
   __device__ static void load_terms(const MatmulParams& p, int cluster, Terms& terms) {
@@ -148,8 +149,9 @@ struct Persistent {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kN / 2; ++i)
+      for (int i = 0; i < kN / 2; ++i) {
         values[i] = kMath == Math::kInt8 ? float(int32_t(totals[i])) : totals[i];
+      }
     }
   }
 
@@ -229,8 +231,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   cutlass::arch::fence_barrier_init();
   meet_cluster();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  begin_kernel();
 
   if (warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -240,7 +241,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     cutlass::arch::warpgroup_reg_alloc<232>();
     P::consume(p, cluster, warp, pipeline, terms, outputs[warp], tma_stores ? &maps.out : nullptr);
   }
-  meet_cluster();
+  meet_cluster();  // no block may leave while its partner still signals it
 }
 
 template <Math kMath, int kN>

@@ -124,6 +124,11 @@ class Pipeline {
     if (cute::elect_one_sync()) control_.filled[stage_].arrive_and_expect_tx(bytes);
   }
 
+  // Before the warp ends.
+  __device__ void finish_loading() const {
+    if (kBlockScaled) cute::cp_async_wait<0>();
+  }
+
   // The multiplying warps' side.
 
   __device__ bool is_filled() const { return control_.filled[stage_].test_wait(phase_); }

@@ -135,8 +135,9 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads) portable_kernel(const 
     } else {
       float factors[2 * S::kDown];
 #pragma unroll
-      for (int i = 0; i < 2 * S::kDown; ++i)
+      for (int i = 0; i < 2 * S::kDown; ++i) {
         factors[i] = block_scale(row + 8 * i, step) * Mma::kCorrection;
+      }
       typename S::template Sums<float> partial = {};
       S::template multiply<Mma>(stages[step % S::kStages], warp_row, warp_column, partial);
       S::for_each_sum([&](int i, int j, int e) {

@@ -91,14 +91,16 @@ struct Streaming {
     for (int step = work.first_step; step < end_step; ++step, pipeline.advance()) {
       pipeline.wait_until_released();
       if (cute::elect_one_sync()) {
-        if (step >= work.first_step + head_start)
+        if (step >= work.first_step + head_start) {
           load_weight(maps, work, step, mapped_matrix, pipeline, pipeline.stage());
+        }
         cute::SM90_TMA_LOAD_3D::copy(&maps.a, pipeline.barrier(), kShared, pipeline.tiles().a,
                                      step * kTileDepth, work.token, 0);
       }
       pipeline.load_scales(p, work.token, work.channel, matrix, step, work.first_step, end_step);
       pipeline.commit(bytes);
     }
+    pipeline.finish_loading();
   }
 
   // What a thread needs for its two channels, which are eight apart.
@@ -132,8 +134,9 @@ struct Streaming {
         const float sum =
             kMath == Math::kInt8 ? remove_zero_point(sums[i], row, channels.sums[side]) : sums[i];
         const T value = finish(sum, row, channels.terms[side]);
-        if (token < tokens_left && 8 * side < channels_left)
+        if (token < tokens_left && 8 * side < channels_left) {
           origin[token * p.out.stride + 8 * side] = value;
+        }
       }
     });
   }
@@ -177,8 +180,9 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads
   if (cute::elect_one_sync()) {
     constexpr int kWarps = S::kConsumers / kWarpSize;
 #pragma unroll 1
-    for (int stage = warp; stage < plan.stages; stage += kWarps)
+    for (int stage = warp; stage < plan.stages; stage += kWarps) {
       pipeline.initialise_released(stage, kWarps);
+    }
     if (warp == 3) exchange.initialise();
   }
   cutlass::arch::fence_barrier_init();

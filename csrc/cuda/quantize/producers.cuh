@@ -126,8 +126,9 @@ __device__ __forceinline__ Chunk<T> weigh(const Chunk<T>& x, FloatVector weight,
   Floats values = widen(x);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    if (window.has(i))
+    if (window.has(i)) {
       values[i] = __fmul_rn(values[i], load_float(weight, origin + window.column + i));
+    }
   }
   return round_to<T>(values);
 }

@@ -23,7 +23,7 @@ bool is_aligned(const QuantizeParams& p) {
 int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
   const int64_t per_multiprocessor = p.rows * p.columns / device.multiprocessors;
   if (form == Form::kBlockTeams && per_multiprocessor <= 4096) return 1;
-  // These two have the most work for each thread that more chunks can share.
+  // These two have the most overhead in each thread, and more chunks spread it.
   const bool long_norm = normalises(p.producer) && per_multiprocessor > (256 << 10);
   return long_norm || form == Form::kUnaligned ? 8 : 4;
 }

@@ -82,8 +82,9 @@ __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout
                                              : combine(x[i], second[i], Add{});
     }
   }
-  if (kProducer == Producer::kAddRmsNorm && pass != Pass::kMeasure)
+  if (kProducer == Producer::kAddRmsNorm && pass != Pass::kMeasure) {
     share.store(p.sum.row<T>(share.row), x);
+  }
   if constexpr (normalises(kProducer)) normalise(p, layout, share, x);
 }
 
@@ -119,8 +120,9 @@ __global__ void __launch_bounds__(kMaxRowThreads,
 
   const bool symmetric = !p.zero_point;
   Range own = {0.0f, INFINITY};
-  if (measures || divides(p.rule))
+  if (measures || divides(p.rule)) {
     own = measure(x, [&](int i) { return share.window(i); }, symmetric);
+  }
   if (measures) {
     const int blocks = pass == Pass::kWhole ? layout.teams_per_group.divisor : 1;
     const Scope team = kForm == Form::kBlockTeams  ? Scope::block()
@@ -141,7 +143,7 @@ __global__ void __launch_bounds__(kMaxRowThreads,
     keep_packed(x);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i > 4 && i >= layout.chunks) break;
+      if (i > 4 && i >= layout.chunks) break;  // odd lengths leave the last few empty
       codes[i] = encode(widen(x[i]));
     }
   });
@@ -162,10 +164,12 @@ auto kernel_for(int chunks) {
 template <class T, Producer kProducer>
 auto kernel_for(const RowLayout& layout) {
   if constexpr (sizeof(T) == 2) {
-    if (layout.form == Form::kBlockTeams)
+    if (layout.form == Form::kBlockTeams) {
       return kernel_for<T, kProducer, Form::kBlockTeams>(layout.chunks);
-    if (layout.form == Form::kQuadTeams)
+    }
+    if (layout.form == Form::kQuadTeams) {
       return kernel_for<T, kProducer, Form::kQuadTeams>(layout.chunks);
+    }
   }
   return layout.form == Form::kAligned ? kernel_for<T, kProducer, Form::kAligned>(layout.chunks)
                                        : kernel_for<T, kProducer, Form::kUnaligned>(layout.chunks);
