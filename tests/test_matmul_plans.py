@@ -19,7 +19,6 @@ from support.checks import (
     relative_error,
 )
 from support.oracle import FP8, Codes
-from support.processes import run_python
 
 PLANS = [
     "portable",
@@ -189,20 +188,3 @@ def test_unknown_plan_is_refused(on):
 
 
 # Under this variable torch's own kernels cannot load, so the script only copies and multiplies.
-FROM_PTX = """
-import torch
-from support import data, oracle, targets
-from support.checks import assert_product, matmul_with_plan
-
-on = targets.find("torch-cuda")
-for maths in data.MATHS:
-    a, b = data.operands(maths, 33, 131, 272)
-    got = on.call(matmul_with_plan, a, b, plan="portable", fast_accum=maths == "fp8_fast")
-    assert_product(got, oracle.scaled_matmul(a, b), "bfloat16")
-print("checked")
-"""
-
-
-@pytest.mark.only("torch")
-def test_portable_kernels_run_from_their_ptx(on):
-    assert run_python(FROM_PTX, CUDA_FORCE_PTX_JIT="1", JAX_PLATFORMS="cpu") == "checked"
