@@ -185,6 +185,3 @@ def test_both_sides_of_every_boundary_in_the_rule(on, maths):
 def test_unknown_plan_is_refused(on):
     with pytest.raises(ValueError, match="plan"):
         on.call(matmul_with_plan, *data.operands("int8", 4, 8, 16), plan="no such kernel")
-
-
-# Under this variable torch's own kernels cannot load, so the script only copies and multiplies.
