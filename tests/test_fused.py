@@ -149,3 +149,12 @@ def test_float16_products_and_sums_overflow_as_they_would_unfused(on):
     check_producer(on, "silu_mul_quantize", {"x": x}, RULES)
     inputs = {"x": x, "residual": x, "weight": np.ones(16, "float16")}
     check_producer(on, "add_rms_norm_quantize", inputs, RULES)
+
+
+@pytest.mark.parametrize("width", [24, 37, 1032])
+def test_an_infinite_inverse_rms_meets_the_amax_limit(on, width):
+    """The squares underflow, so every value becomes infinite; none becomes a NaN."""
+    x, weight = np.full((2, width), 1e-30, "bfloat16"), np.ones(width, "bfloat16")
+    got = on.call(jq.rms_norm_quantize, x, weight, "fp8", eps=0, amax_limit=3.0)
+    assert (got.scale == F32(3) / F32(448)).all()
+    assert (got.values.astype(F32) == 448).all()

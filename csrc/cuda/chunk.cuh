@@ -131,6 +131,16 @@ struct Window {
   }
 
   template <class T>
+  __device__ __forceinline__ void clear_outside(Chunk<T>& chunk) const {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      constexpr uint32_t kOnes = Bits<T>(-1);
+      if (!(kAligned ? any() : has(i)))
+        chunk.words[i * sizeof(T) / 4] &= ~(kOnes << (i * sizeof(T) % 4 * 8));
+    }
+  }
+
+  template <class T>
   __device__ __forceinline__ void store_part(T* row, const Chunk<T>& chunk) const {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {

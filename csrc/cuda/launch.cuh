@@ -1,6 +1,6 @@
 // Launches kernels so that, on Hopper, each may start while the one before it still runs
-// (programmatic dependent launch). Every kernel therefore calls `begin_kernel` before it touches
-// global memory. Until then, all that it knows is that the kernels before the last have finished.
+// (programmatic dependent launch). A kernel therefore calls `begin_kernel` before it writes global
+// memory, or reads what the previous kernel may write. All earlier kernels have finished.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,4 +1,5 @@
-// The product for every GPU but Hopper: cp.async into a ring of stages, ldmatrix, and mma.sync.
+// The product for GPUs other than Hopper, and for an empty K: cp.async into a ring of stages,
+// ldmatrix, and mma.sync.
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/util.hpp>
 

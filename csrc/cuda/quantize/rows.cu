@@ -65,6 +65,10 @@ __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayo
       x[i] = weigh(normed, p.weight, share.first_column, share.window(i));
     }
   }
+  if (isinf(inverse_rms)) {  // which has turned the zeros that pad the row into NaNs
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) share.window(i).clear_outside(x[i]);
+  }
 }
 
 template <class T, Producer kProducer, int kCount, Form kForm>
