@@ -1,6 +1,9 @@
 """int8 and fp8 quantisation and scaled matrix products for JAX and PyTorch."""
 
 from jaxquant import vllm_ops
+from jaxquant._dot_general import dot_general
+from jaxquant._exchange import to_jax, to_torch
+from jaxquant._export import export_checks
 from jaxquant._fused import add_rms_norm_quantize, rms_norm_quantize, silu_mul_quantize
 from jaxquant._groups import PER_COLUMN, PER_ROW, PER_TENSOR
 from jaxquant._linear import linear
@@ -20,6 +23,8 @@ __all__ = [
     "Quantized",
     "add_rms_norm_quantize",
     "dequantize",
+    "dot_general",
+    "export_checks",
     "linear",
     "pack",
     "quantize",
@@ -27,5 +32,7 @@ __all__ = [
     "rms_norm_quantize",
     "scaled_matmul",
     "silu_mul_quantize",
+    "to_jax",
+    "to_torch",
     "vllm_ops",
 ]

@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from jaxquant._frameworks import framework_of
+from jaxquant._frameworks.base import FrozenWeight
 from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, WEIGHT_BLOCK, tiles_alike
 from jaxquant._matmul import is_block_scaled, multiply
 from jaxquant._operands import (
@@ -16,7 +17,7 @@ from jaxquant._operands import (
 from jaxquant._ops.matmul import LINEAR, MatmulOptions
 from jaxquant._packed import Packed
 from jaxquant._quantize import QuantizeKeywords, Source, check_keywords, prepare
-from jaxquant._quantized import Quantized
+from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import unless_number
 from jaxquant._types import FLOATS, FP8, Array, DTypeLike, check_dtype
 
@@ -74,6 +75,8 @@ def linear(
 
     The result has the dtype of `x` by default, or bfloat16 if `x` is `Quantized`. The other
     arguments are those of `scaled_matmul`.
+
+    It is differentiable in a float `x` (straight through the rounding), `bias` and a float `w`.
     """
     check_keywords("linear", as_quantize)
     contents = w._weight if isinstance(w, Packed) else w
@@ -85,9 +88,14 @@ def linear(
     if isinstance(x, Quantized):
         _refuse_options("x is already Quantized", as_quantize)
         out_dtype = "bfloat16" if out_dtype is None else out_dtype
-        return multiply(
-            "x", x, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
+        check_quantized("x", x)
+        framework = framework_of("x", x.values, bias=bias)
+        fixed_bias = framework.stop_gradient(bias)
+        out = multiply(
+            "x", x, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
         )
+        frozen = FrozenWeight(weight.values, weight.scale, None, False)  # the bias needs none of it
+        return framework.straight_through(out, None, bias, frozen)
 
     framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
     check_dtype("x", x.dtype, FLOATS)
@@ -95,23 +103,25 @@ def linear(
     out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
     block_scaled = _wants_blocks(weight)
     index = as_index(framework, index, weight.values)
+    fixed_x, fixed_bias = framework.stop_gradient(x), framework.stop_gradient(bias)
     if as_quantize:
         if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
             as_quantize["group"] = ACTIVATION_BLOCK if block_scaled else PER_ROW
-        request = prepare(Source(x), weight.dtype, **as_quantize)
+        request = prepare(Source(fixed_x), weight.dtype, **as_quantize)
         is_block_scaled("x", tuple(x.shape), request.group, weight)  # refuses before any launch
         a, _ = request.run()
-        return multiply(
-            "x", a, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
+        out = multiply(
+            "x", a, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
         )
-
-    (out,) = framework.run(
-        LINEAR,
-        MatmulOptions(out_dtype, block_scaled, bool(fast_accum)),
-        x=x,
-        b=weight.values,
-        b_scale=weight.scale,
-        bias=bias,
-        index=index,
-    )
-    return out
+    else:
+        (out,) = framework.run(
+            LINEAR,
+            MatmulOptions(out_dtype, block_scaled, bool(fast_accum)),
+            x=fixed_x,
+            b=weight.values,
+            b_scale=weight.scale,
+            bias=fixed_bias,
+            index=index,
+        )
+    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled)
+    return framework.straight_through(out, x, bias, frozen)

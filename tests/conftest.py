@@ -10,8 +10,10 @@ os.environ.setdefault("MKL_NUM_THREADS", "1")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import hypothesis
+import jax
 import pytest
 
+jax.config.update("jax_num_cpu_devices", 8)  # for the tests of sharding
 pytest.register_assert_rewrite("support")
 
 from support import targets  # noqa: E402

@@ -1,7 +1,7 @@
 """What jaxquant needs from a framework."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array, Shape
@@ -11,7 +11,19 @@ NO_CUDA_MESSAGE = (
     "rebuild from the source folder: JAXQUANT_CUDA=ON pip install --force-reinstall --no-deps ."
 )
 
-NO_GRADIENT_MESSAGE = "jaxquant's {} has no gradient"
+NO_GRADIENT_MESSAGE = (
+    "jaxquant's {} has no gradient. Only linear (in a float x, the bias and a float w) and "
+    "dot_general have one: use those, or stop the gradient before this call"
+)
+
+
+class FrozenWeight(NamedTuple):
+    """What the gradient of `linear` needs of an 8-bit weight."""
+
+    values: Array
+    scale: Array
+    index: Array | None
+    block_scaled: bool
 
 
 class Framework(Protocol):
@@ -21,6 +33,13 @@ class Framework(Protocol):
         self, operation: Operation, options: Any, **inputs: Array | None
     ) -> tuple[Array | None, ...]:
         """Runs a native operation. Inputs that are not named are absent."""
+
+    def stop_gradient(self, array: Array | None) -> Array: ...
+
+    def straight_through(
+        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
+    ) -> Array:
+        """Gives `out` the gradients that `x @ weight.T + bias` has in `x` and `bias`."""
 
     def device(self, array: Array) -> Hashable | None:
         """Where the array must stay, or `None` if it is free to move."""

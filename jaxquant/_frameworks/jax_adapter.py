@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._frameworks.base import Framework
-from jaxquant._frameworks.jax_primitives import PRIMITIVES, apply_rule, spread
+from jaxquant._frameworks import jax_gradients, jax_primitives
+from jaxquant._frameworks.base import Framework, FrozenWeight
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array, Shape
 
@@ -18,13 +18,15 @@ class Jax(Framework):
     def run(
         self, operation: Operation, options: Any, **inputs: Array | None
     ) -> tuple[Array | None, ...]:
-        slots = [inputs.get(name) for name in operation.inputs]
-        present = tuple(array is not None for array in slots)
-        arrays = [array for array in slots if array is not None]
-        # Before JAX sees them: it would narrow a NumPy float64 without a word.
-        specs = apply_rule(operation, arrays, present, options).results
-        results = PRIMITIVES[operation].bind(*arrays, present=present, options=options)
-        return tuple(spread(results, (spec is not None for spec in specs)))
+        return jax_primitives.run(operation, options, **inputs)
+
+    def stop_gradient(self, array: Array | None) -> Array:
+        return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
+
+    def straight_through(
+        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
+    ) -> Array:
+        return jax_gradients.straight_through(out, x, bias, weight)
 
     def device(self, array: Array) -> Hashable | None:
         if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", False):

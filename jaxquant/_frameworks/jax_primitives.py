@@ -1,103 +1,149 @@
-"""A JAX primitive for each operation, lowered to its XLA FFI handler."""
+"""A JAX primitive for each operation, with its rules for types, `vmap` and lowering.
+
+`vmap` only notes its axis in the call. Lowering first shares the call out among the devices, and
+then gives each device's batch to its kernels; so a batch of experts can be sharded too.
+"""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
-from jaxquant import _core
-from jaxquant._frameworks.base import NO_CUDA_MESSAGE, NO_GRADIENT_MESSAGE
+from jaxquant._frameworks import jax_numpy, jax_sharding
+from jaxquant._frameworks.base import NO_GRADIENT_MESSAGE
+from jaxquant._frameworks.jax_call import Call, Results, as_call, present, with_absent
+from jaxquant._frameworks.jax_kernels import run_kernel
+from jaxquant._frameworks.jax_wide import WIDE_PRODUCT, wide_product
 from jaxquant._ops import OPERATIONS
-from jaxquant._ops.operation import Operation, Outputs, Spec
+from jaxquant._ops.operation import Operation
+from jaxquant._types import Array
 
-T = TypeVar("T")
-
-# Part of every target's name. It changes when an operand or option changes its meaning.
-_TARGET_VERSION = 1
-
-
-def spread(values: Iterable[T], present: Iterable[bool]) -> list[T | None]:
-    """Puts `None` back where an absent array was left out."""
-    remaining = iter(values)
-    return [next(remaining) if is_present else None for is_present in present]
+_NO_EXPORT_MESSAGE = (
+    "JAX cannot export a jaxquant call that is sharded automatically: use a mesh with explicit "
+    "axes, or shard_map"
+)
 
 
-def apply_rule(
-    operation: Operation, arrays: Sequence[Any], present: Sequence[bool], options: Any
-) -> Outputs:
-    specs = (Spec(tuple(array.shape), array.dtype.name) for array in arrays)
-    return operation.rule(options, *spread(specs, present))
+def run(operation: Operation, options: Any, **inputs: Array | None) -> Results:
+    call, arrays = as_call(operation, options, inputs)
+    outputs = call.outputs(arrays)  # before JAX narrows a NumPy float64 without a word
+    return with_absent(bind(call, arrays), outputs)
 
 
-def _avals(specs: Iterable[Spec | None], like: Any) -> list[Any]:
-    # `update` keeps what `shard_map` knows about the input.
-    sharding = like.sharding.update(spec=jax.P())
+def bind(call: Call, arrays: Sequence[Array]) -> list[Array]:
+    results: list[Array] = PRIMITIVES[call.operation].bind(*vary_alike(*arrays), call=call)
+    return results
+
+
+def vary_alike(*arrays: Array) -> Sequence[Array]:
+    """Inside `shard_map`, makes each array vary over every mesh axis that any of them does."""
+    mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not mesh_axes:
+        return arrays
+    own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    varying = [name for name in mesh_axes if any(name in each for each in own)]
     return [
-        like.update(shape=s.shape, dtype=jnp.dtype(s.dtype), weak_type=False, sharding=sharding)
-        for s in specs
-        if s is not None
+        jax.lax.pcast(array, tuple(name for name in varying if name not in each), to="varying")
+        for array, each in zip(arrays, own, strict=True)
     ]
 
 
-def _attribute(value: bool | int | float | str) -> Any:
-    if isinstance(value, str):
-        return value
-    return np.float64(value) if isinstance(value, float) else np.int64(value)
+def _mesh_of(avals: Sequence[Any]) -> Any:
+    meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
+    return next(meshes, jax.sharding.get_abstract_mesh())
 
 
-def _lowering(operation: Operation, target: str) -> Callable[..., Any]:
-    def lower(ctx: Any, *operands: Any, present: tuple[bool, ...], options: Any) -> Any:
-        outputs = apply_rule(operation, ctx.avals_in, present, options)
-        written = outputs.results + outputs.scratch
-        slots = (*present, *(spec is not None for spec in written))
-        attributes = {**options._asdict(), "present": sum(bit << i for i, bit in enumerate(slots))}
-        results = jax.ffi.ffi_lowering(target)(
-            ctx.replace(avals_out=_avals(written, ctx.avals_in[0])),
-            *operands,
-            **{name: _attribute(value) for name, value in attributes.items()},
+def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+    results, batch, mesh = (
+        present(call.outputs(avals).results),
+        call.batch_shape(avals),
+        _mesh_of(avals),
+    )
+    specs = [jax.P()] * len(results)
+    if mesh.explicit_axes:
+        specs = jax_sharding.explicit_partition(run, call, avals, mesh).results
+    return [
+        avals[0].update(  # which keeps what `shard_map` knows about the input
+            shape=batch + result.shape,
+            dtype=jnp.dtype(result.dtype),
+            weak_type=False,
+            sharding=jax.NamedSharding(mesh, spec),
         )
-        return results[: len(ctx.avals_out)]
-
-    return lower
-
-
-def _refuse_gpu(*args: Any, **params: Any) -> Any:
-    raise ValueError(NO_CUDA_MESSAGE)
+        for result, spec in zip(results, specs, strict=True)
+    ]
 
 
-def _define(operation: Operation, handlers: dict[str, Any]) -> Primitive:
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> Any:
+    names = tuple(name for name, axis in zip(call.names, axes, strict=True) if axis is not None)
+    in_front = [
+        array if axis is None else jnp.moveaxis(array, axis, 0)
+        for array, axis in zip(arrays, axes, strict=True)
+    ]
+    results = bind(call._replace(mapped=(names, *call.mapped)), in_front)
+    return results, [0] * len(results)
+
+
+def _on_one_device(call: Call, kernels: bool) -> Callable[..., list[Array]]:
+    def run_numpy(operation: Operation, options: Any, **inputs: Array) -> Results:
+        return jax_numpy.IMPLEMENTATIONS[operation](options, **inputs)
+
+    run_here = run_kernel if kernels else run_numpy
+    if call.operation is WIDE_PRODUCT:
+        return call.for_each_example(functools.partial(wide_product, run_here, call.options))
+    return call.for_each_example(functools.partial(run_here, call.operation, call.options))
+
+
+def _is_partitioned_by_xla(context: Any) -> bool:
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return any(sizes[name] > 1 for name in sizes if name not in context.manual_axes)
+    return bool(context.num_devices > 1)
+
+
+def _lower(kernels: bool, ctx: Any, *operands: Any, call: Call) -> Any:
+    mesh = _mesh_of(ctx.avals_in)
+    avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    function = _on_one_device(call, kernels)
+    if mesh.explicit_axes:
+        function = jax_sharding.over_explicit_axes(run, call, ctx.avals_in, mesh)
+        avals = [
+            new.update(sharding=old.sharding) for new, old in zip(avals, ctx.avals_in, strict=True)
+        ]
+    elif kernels and _is_partitioned_by_xla(ctx.module_context.axis_context):
+        if ctx.module_context.lowering_parameters.for_export:
+            raise ValueError(_NO_EXPORT_MESSAGE)
+        function = jax_sharding.over_automatic_axes(run, call, avals, function)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return mlir.lower_fun(function)(ctx.replace(avals_in=avals), *operands)
+
+
+def _define(operation: Operation) -> Primitive:
     primitive = Primitive(f"jaxquant_{operation.name}")
     primitive.multiple_results = True
-    target = f"{primitive.name}_v{_TARGET_VERSION}"
-    for platform, handler in handlers.items():
-        jax.ffi.register_ffi_target(target, handler, platform=platform)
+    compiled = jax.jit(primitive.bind, static_argnames="call")
 
-    def abstract_eval(*avals: Any, present: tuple[bool, ...], options: Any) -> list[Any]:
-        return _avals(apply_rule(operation, avals, present, options).results, avals[0])
-
-    compiled = jax.jit(primitive.bind, static_argnames=("present", "options"))
-
-    def run_eagerly(*arrays: Any, **params: Any) -> Any:
+    def run_eagerly(*arrays: Any, call: Call) -> Any:
         with jax.disable_jit(False):
-            return compiled(*arrays, **params)
+            return compiled(*arrays, call=call)
 
-    def refuse_gradient(*args: Any, **params: Any) -> Any:
+    def refuse_gradient(*args: Any, call: Call) -> Any:
         raise TypeError(NO_GRADIENT_MESSAGE.format(operation.name))
 
-    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_abstract_eval(_abstract_eval)
     primitive.def_impl(run_eagerly)
     ad.primitive_jvps[primitive] = refuse_gradient
-    lower = _lowering(operation, target)
-    register = functools.partial(mlir.register_lowering, primitive)
-    register(lower, platform="cpu")
-    register(lower if "CUDA" in handlers else _refuse_gpu, platform="cuda")
+    batching.primitive_batchers[primitive] = _batch
+    mlir.register_lowering(primitive, functools.partial(_lower, False))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lower, True), platform=platform)
+    # `custom_partitioning` needs the devices, and JAX cannot tell that lowering will call it.
+    prim_requires_devices_during_lowering.add(primitive)
     return primitive
 
 
-_HANDLERS = _core.xla_handlers()
-PRIMITIVES = {operation: _define(operation, _HANDLERS[operation.name]) for operation in OPERATIONS}
+PRIMITIVES = {operation: _define(operation) for operation in (*OPERATIONS, WIDE_PRODUCT)}

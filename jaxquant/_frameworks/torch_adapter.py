@@ -7,9 +7,9 @@ import torch
 from torch.utils import _pytree
 
 from jaxquant import _pytrees
-from jaxquant._frameworks import torch_bridge
-from jaxquant._frameworks.base import Framework
-from jaxquant._frameworks.torch_operators import OPERATORS, NoGradient
+from jaxquant._frameworks import torch_bridge, torch_gradients
+from jaxquant._frameworks.base import Framework, FrozenWeight
+from jaxquant._frameworks.torch_operators import OPERATORS
 from jaxquant._ops.matmul import ALIGNMENT
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array, Shape
@@ -23,11 +23,18 @@ class Torch(Framework):
     ) -> tuple[Array | None, ...]:
         slots = [inputs.get(name) for name in operation.inputs]
         specs = torch_bridge.apply_rule(operation, options, slots).results
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in slots):
-            results = iter(NoGradient.apply(operation, *slots, *options))  # type: ignore[no-untyped-call]
-        else:
-            results = iter(OPERATORS[operation](*slots, *options))
+        torch_gradients.refuse_tangents(*slots)
+        results = iter(OPERATORS[operation](*slots, *options))
         return tuple(None if spec is None else next(results) for spec in specs)
+
+    def stop_gradient(self, array: Array | None) -> Array:
+        return array.detach() if array is not None and array.requires_grad else array
+
+    def straight_through(
+        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
+    ) -> Array:
+        torch_gradients.refuse_tangents(x, bias)
+        return torch_gradients.straight_through(out, x, bias, weight)
 
     def device(self, array: Array) -> Hashable | None:
         device: torch.device = array.device

@@ -12,17 +12,39 @@ from jaxquant._ops.operation import Operation
 LIBRARY = torch.library.Library("jaxquant", "FRAGMENT")
 
 
-class NoGradient(torch.autograd.Function):
+def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, name: str) -> Any:
+    raise TypeError(NO_GRADIENT_MESSAGE.format(name))
+
+
+# An operator, so that the error comes when a backward pass runs, and not when one is compiled.
+LIBRARY.define(
+    "_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
+)
+LIBRARY.impl("_no_gradient", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "jaxquant::_no_gradient",
+    lambda gradient, shape, dtype, name: gradient.new_empty(shape, dtype=dtype),
+    lib=LIBRARY,
+)
+
+
+def _refuse_gradients(operation: Operation) -> None:
     """Keeps results attached to the graph, so that a gradient through them is an error."""
 
-    @staticmethod
-    def forward(ctx: Any, operation: Operation, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        ctx.name = operation.name
-        return tuple(OPERATORS[operation](*arguments))
+    def note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.wanted = [
+            (x.shape, x.dtype) if isinstance(x, torch.Tensor) and x.requires_grad else None
+            for x in inputs
+        ]
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise TypeError(NO_GRADIENT_MESSAGE.format(ctx.name))
+    def backward(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
+        gradient = next(each for each in reversed(gradients) if each is not None)
+        refuse = torch.ops.jaxquant._no_gradient
+        return tuple(like and refuse(gradient, *like, operation.name) for like in ctx.wanted)
+
+    torch.library.register_autograd(
+        f"jaxquant::_{operation.name}", backward, setup_context=note_inputs, lib=LIBRARY
+    )
 
 
 def _define(operation: Operation) -> Any:
@@ -42,6 +64,7 @@ def _define(operation: Operation) -> Any:
     LIBRARY.define(f"{name}({', '.join(parameters)}) -> Tensor[]")
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"jaxquant::{name}", run_fake, lib=LIBRARY)
+    _refuse_gradients(operation)
     return getattr(torch.ops.jaxquant, name).default
 
 

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxquant._groups import BLOCK
+from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
 from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
+from jaxquant._ops.quantize import QuantizeOptions
 from jaxquant._types import CODES, FLOATS, INT8, Shape, ceil_div
 
 MAX_INT8_DEPTH = 131_071  # 128 * 128 * K must fit in an int32
@@ -15,6 +16,13 @@ class MatmulOptions(NamedTuple):
     block_scaled: bool
     fast_accum: bool
     plan: str = ""  # forces a CUDA kernel, for tests and tuning; see csrc/cuda/matmul/plan.h
+
+
+def activation_options(dtype: str, block_scaled: bool) -> QuantizeOptions:
+    """How `LINEAR` quantises `x` for a weight of this dtype."""
+    if block_scaled:
+        return QuantizeOptions("fp8_group", *ACTIVATION_BLOCK)
+    return QuantizeOptions("int8_dynamic" if dtype == INT8 else "fp8_row", *PER_ROW)
 
 
 def aligned_depth(k: int) -> int:

@@ -1,0 +1,24 @@
+"""Shares a `Quantized` between JAX and torch."""
+
+from jaxquant._frameworks.jax_adapter import JAX
+from jaxquant._quantized import Quantized, check_quantized
+
+
+def to_jax(q: Quantized) -> Quantized:
+    """The same codes as JAX arrays, in the same memory. JAX waits for torch's current stream."""
+    if check_quantized("q", q) is JAX:
+        return q
+    from jaxquant._frameworks.torch_exchange import to_jax
+
+    arrays = [to_jax(name, getattr(q, name)) for name in q._arrays]
+    return Quantized._unflatten((q.group,), arrays)
+
+
+def to_torch(q: Quantized) -> Quantized:
+    """The same codes as tensors, in the same memory. torch's current stream waits for JAX."""
+    if check_quantized("q", q) is not JAX:
+        return q
+    from jaxquant._frameworks.torch_exchange import to_torch
+
+    arrays = [to_torch(name, getattr(q, name)) for name in q._arrays]
+    return Quantized._unflatten((q.group,), arrays)

@@ -1,0 +1,75 @@
+"""The straight-through derivative of `linear`, in JAX."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from jaxquant._frameworks.base import NO_GRADIENT_MESSAGE, FrozenWeight
+from jaxquant._frameworks.jax_call import Call
+from jaxquant._frameworks.jax_primitives import PRIMITIVES, bind, run, vary_alike
+from jaxquant._frameworks.jax_wide import WIDE_PRODUCT, WideOptions
+from jaxquant._types import Array
+
+
+def shard_like(array: Array, aval: Any) -> Array:
+    """Gives `array` the explicit sharding of `aval`, if it has one."""
+    return jax.sharding.reshard(array, aval.sharding) if aval.sharding.mesh.explicit_axes else array
+
+
+def _wide_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
+        raise TypeError(NO_GRADIENT_MESSAGE.format("8-bit weight"))
+    return bind(call, primals), bind(call, [ad.instantiate_zeros(tangents[0]), *primals[1:]])
+
+
+def _wide_transpose(cotangents: Sequence[Any], x: Any, *weight: Array, call: Call) -> list[Any]:
+    (cotangent,) = cotangents
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(call.names)
+    options = call.options._replace(out_dtype=x.aval.dtype.name, backward=not call.options.backward)
+    mapped = tuple(names if "x" in names else ("x", *names) for names in call.mapped)
+    (out,) = bind(call._replace(options=options, mapped=mapped), [cotangent, *weight])
+    if shared := [level for level, names in enumerate(call.mapped) if "x" not in names]:
+        out = out.sum(shared)
+    return [shard_like(out, x.aval), *(None for _ in weight)]
+
+
+ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
+ad.primitive_transposes[PRIMITIVES[WIDE_PRODUCT]] = _wide_transpose
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attach(block_scaled: bool, out: Array, x: Array, bias: Array, weight: Any) -> Array:
+    return out
+
+
+def _attach_jvp(block_scaled: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    out, x, _, weight = primals
+    _, x_tangent, bias_tangent, _ = tangents  # whatever else has a tangent has refused already
+    aval, terms = jax.typeof(out), []
+    if not isinstance(x_tangent, SymbolicZero | None):
+        options = WideOptions(out.dtype.name, block_scaled, x.shape[-1])
+        terms += run(WIDE_PRODUCT, options, x=x_tangent, **weight)
+    if not isinstance(bias_tangent, SymbolicZero | None):
+        # Through float32, in which the transpose then sums the rows.
+        terms.append(jnp.broadcast_to(bias_tangent.astype("float32"), out.shape).astype(out.dtype))
+    terms = [vary_alike(shard_like(term, aval), out)[0] for term in terms]
+    tangent = functools.reduce(jnp.add, terms) if terms else tangents[0]
+    return _attach(block_scaled, *primals), tangent
+
+
+_attach.defjvp(_attach_jvp, symbolic_zeros=True)
+
+
+def straight_through(
+    out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
+) -> Array:
+    if not any(isinstance(array, jax.core.Tracer) for array in (x, bias)):
+        return out
+    arrays = {"b": weight.values, "b_scale": weight.scale, "index": weight.index}
+    return _attach(weight.block_scaled, out, x, bias, arrays)

@@ -1,0 +1,164 @@
+"""Spreads a call over a mesh: by `shard_map` if its axes are explicit, and else as XLA asks."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import Mesh, NamedSharding
+
+from jaxquant._frameworks.jax_axes import Axes, Cuts, Labels, axes_of, cuts_of, make_plan
+from jaxquant._frameworks.jax_call import Call, Run
+from jaxquant._frameworks.jax_kernels import TARGETS
+from jaxquant._frameworks.jax_shards import run_shard
+from jaxquant._ops import QUANTIZE
+from jaxquant._types import Array
+
+Function = Callable[..., list[Array]]
+
+
+class Partition(NamedTuple):
+    function: Function  # of one device's shards
+    inputs: list[jax.P]
+    results: list[jax.P]
+
+
+def _as_spec(cuts: Cuts) -> jax.P:
+    return jax.P(*(cut or None for cut in cuts))
+
+
+def _storage_cuts(found: Cuts, needed: Cuts, shape: Sequence[int], mesh: Any) -> Cuts:
+    """The further cuts that a weight comes with, where gathering them gives the shard it needs."""
+    taken = {name for cut in needed for name in cut}
+    return tuple(
+        own[len(cut) :]
+        if own[: len(cut)] == cut
+        and taken.isdisjoint(own[len(cut) :])
+        and size % math.prod(mesh.shape[name] for name in own) == 0
+        else ()
+        for own, cut, size in zip(found[-2:], needed[-2:], shape[-2:], strict=True)
+    )
+
+
+def _partition(
+    run: Run,
+    call: Call,
+    arrays: Sequence[Any],
+    mesh: Any,
+    found: Sequence[Cuts],
+    wanted: Sequence[Cuts] = (),
+) -> Partition:
+    axes = axes_of(call, arrays)
+    plan = make_plan(axes, [array.shape for array in arrays], found, wanted, mesh.shape)
+    inputs = [cuts_of(labels, plan) for labels in axes.inputs.values()]
+    stored: Cuts = ()
+    if "b" in call.names:
+        slot = call.names.index("b")
+        *leading, n, k = inputs[slot]
+        stored = _storage_cuts(found[slot], inputs[slot], arrays[slot].shape, mesh)
+        inputs[slot] = (*leading, n + stored[0], k + stored[1])
+
+    computes_scale = call.operation is QUANTIZE and "scale" not in call.names
+    kept = axes.results[1 if computes_scale else 0]
+    across = tuple(name for label, cut in plan.items() if label not in kept for name in cut)
+    shard = functools.partial(run_shard, run, call.operation, call.options, across, stored)
+    return Partition(
+        call.for_each_example(shard),
+        [_as_spec(cuts) for cuts in inputs],
+        [_as_spec(cuts_of(labels, plan)) for labels in axes.results],
+    )
+
+
+def _typed_cuts(aval: Any) -> Cuts:
+    spec = aval.sharding.spec
+    if spec.unreduced:
+        raise ValueError(f"jaxquant takes no unreduced array, got {aval}: reshard it first")
+    cuts = (spec[axis] if axis < len(spec) else None for axis in range(aval.ndim))
+    return tuple(() if cut is None else cut if isinstance(cut, tuple) else (cut,) for cut in cuts)
+
+
+def explicit_partition(run: Run, call: Call, avals: Sequence[Any], mesh: Any) -> Partition:
+    return _partition(run, call, avals, mesh, [_typed_cuts(aval) for aval in avals])
+
+
+def over_explicit_axes(run: Run, call: Call, avals: Sequence[Any], mesh: Any) -> Function:
+    function, inputs, results = explicit_partition(run, call, avals, mesh)
+    mapped = jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=tuple(inputs),
+        out_specs=results,
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )
+    return lambda *arrays: mapped(*jax.sharding.reshard(list(arrays), inputs))
+
+
+def _prime_factors(number: int) -> list[int]:
+    factor = next((f for f in range(2, number + 1) if number % f == 0), None)
+    return [] if factor is None else [factor, *_prime_factors(number // factor)]
+
+
+def _finest_mesh(mesh: Mesh, sharding: Any) -> Mesh:
+    """XLA may cut an array along a part of a mesh axis, which only a finer mesh can name."""
+    devices = np.array(sharding._device_assignment)
+    sizes = [f for size in mesh.axis_sizes or devices.shape for f in _prime_factors(size)]
+    return Mesh(devices.reshape(sizes), [f"axis{i}" for i in range(len(sizes))])
+
+
+def _found_cuts(array: Any, mesh: Mesh) -> Cuts:
+    """Reads XLA's sharding from how a shard moves with one step along each mesh axis."""
+    shards = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
+    steps = dict(zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True))
+
+    def cut(axis: int) -> tuple[str, ...]:
+        moves = {n: shards[mesh.devices[tuple(step)]][axis].start for n, step in steps.items()}
+        return tuple(sorted((n for n in moves if moves[n]), key=lambda name: -moves[name]))
+
+    return tuple(cut(axis) for axis in range(array.ndim))
+
+
+def _sharding_rule(axes: Axes) -> SdyShardingRule:
+    whole: list[str] = []
+
+    def factor(label: str | None) -> str:
+        if label is None:
+            whole.append(f"whole{len(whole)}")
+        return label or whole[-1]
+
+    def mappings(arrays: Sequence[Labels]) -> tuple[ArrayMapping, ...]:
+        return tuple(ArrayMapping(*map(factor, labels)) for labels in arrays)
+
+    inputs, results = mappings([*axes.inputs.values(), (None,)]), mappings(axes.results)
+    summed = {label for own in axes.inputs.values() for label in own if label}
+    summed -= set(axes.results[0])
+    return SdyShardingRule(inputs, results, reduction_factors=tuple(sorted(summed)))
+
+
+def over_automatic_axes(run: Run, call: Call, avals: Sequence[Any], whole: Function) -> Function:
+    """`whole` is the same call on one device."""
+
+    def partition(mesh: Mesh, arguments: Any, results: Any) -> Any:
+        *arrays, _ = arguments
+        mesh = _finest_mesh(mesh, arrays[0].sharding)
+        found, wanted = ([_found_cuts(a, mesh) for a in each] for each in (arrays, results))
+        function, inputs, outputs = _partition(run, call, arrays, mesh, found, wanted)
+        return (
+            mesh,
+            lambda *shards: function(*shards[:-1]),
+            [NamedSharding(mesh, spec) for spec in outputs],
+            tuple(NamedSharding(mesh, spec) for spec in (*inputs, jax.P())),
+        )
+
+    partitioned = custom_partitioning(lambda *arguments: whole(*arguments[:-1]))
+    partitioned.def_partition(
+        partition, decode_shardings=False, sharding_rule=_sharding_rule(axes_of(call, avals))
+    )
+    # The compilation cache cannot see into `partition`. This unused operand tells calls apart.
+    text = f"{list(TARGETS.values())} {call.operation.name} {call}"
+    digest = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint32)
+    return lambda *arrays: partitioned(*arrays, digest)

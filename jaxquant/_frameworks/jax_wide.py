@@ -1,0 +1,48 @@
+"""The float product with an 8-bit weight, which is the derivative of `linear`.
+
+As one operation, it leaves a backward pass holding the codes and not the widened weight.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._frameworks.jax_call import Results, Run
+from jaxquant._frameworks.jax_numpy import pick
+from jaxquant._groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK
+from jaxquant._ops.operation import Operation, Outputs, Spec
+from jaxquant._ops.quantize import DEQUANTIZE, DequantizeOptions
+from jaxquant._types import Array
+
+
+class WideOptions(NamedTuple):
+    out_dtype: str
+    block_scaled: bool
+    depth: int  # K, which the rows of `b` may be padded past
+    backward: bool = False  # from [..., N] to [..., K]
+
+
+def _rule(options: WideOptions, x: Spec, b: Spec, b_scale: Spec, index: Spec | None) -> Outputs:
+    width = options.depth if options.backward else b.shape[-2]
+    return Outputs((Spec((*x.shape[:-1], width), options.out_dtype),))
+
+
+WIDE_PRODUCT = Operation("wide_product", ("x", "b", "b_scale", "index"), WideOptions, _rule)
+
+
+def wide_product(
+    run: Run, options: WideOptions, x: Array, b: Array, b_scale: Array, index: Array = None
+) -> Results:
+    # Otherwise XLA is free to widen every layer's weight before the first `x` is ready.
+    x, b_scale = lax.optimization_barrier((x, b_scale))
+    b, b_scale = pick(b, index)[:, : options.depth], pick(b_scale, index)
+    group = WEIGHT_BLOCK if options.block_scaled else PER_TENSOR if len(b_scale) == 1 else PER_ROW
+    dtype = "float32" if options.out_dtype not in (x.dtype.name, "float32") else x.dtype.name
+    wide: Array
+    (wide,) = run(DEQUANTIZE, DequantizeOptions(dtype, *group), values=b, scale=b_scale)
+    contracting = (x.ndim - 1,), (0 if options.backward else 1,)
+    out = lax.dot_general(
+        x.astype(dtype), wide, (contracting, ((), ())), preferred_element_type=jnp.float32
+    )
+    return (out.astype(options.out_dtype),)

@@ -1,0 +1,79 @@
+"""The straight-through gradient of `linear`, in torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from jaxquant._frameworks.base import FrozenWeight
+from jaxquant._frameworks.torch_operators import OPERATORS
+from jaxquant._groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK
+from jaxquant._ops.quantize import DEQUANTIZE
+from jaxquant._types import dtype_name
+
+
+def refuse_tangents(*tensors: Tensor | None) -> None:
+    """torch would drop them without a word."""
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        raise TypeError("jaxquant has no forward-mode gradients in torch: use backward")
+
+
+def _pick(table: Tensor, index: Tensor | None) -> Tensor:
+    if index is None:
+        return table
+    return table.index_select(0, index.clamp(0, table.shape[0] - 1).reshape(1))[0]
+
+
+def _widen(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
+    values, scale = _pick(weight.values, weight.index), _pick(weight.scale, weight.index)
+    group = WEIGHT_BLOCK if weight.block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
+    wide: Tensor
+    (wide,) = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, dtype_name(dtype), *group)
+    return wide
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Saves the codes, and widens them again for each backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        out: Tensor,
+        x: Tensor | None,
+        bias: Tensor | None,
+        values: Tensor,
+        scale: Tensor,
+        index: Tensor | None,
+        block_scaled: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(values, scale, index)
+        ctx.block_scaled = block_scaled
+        ctx.refused = out.requires_grad  # then a scale wants a gradient, and is told so
+        ctx.x_dtype = x.dtype if x is not None and x.requires_grad else None
+        ctx.depth = 0 if x is None else x.shape[-1]
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        return out.detach()  # `out` itself would become a view, which nobody may write to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x_gradient = bias_gradient = None
+        if ctx.x_dtype is not None:
+            values, scale, index = ctx.saved_tensors
+            weight = FrozenWeight(values.detach(), scale.detach(), index, ctx.block_scaled)
+            dtype = ctx.x_dtype if ctx.x_dtype == gradient.dtype else torch.float32
+            x_gradient = (gradient.to(dtype) @ _widen(weight, ctx.depth, dtype)).to(ctx.x_dtype)
+        if ctx.bias_dtype is not None:
+            rows = gradient.unsqueeze(0).flatten(0, -2)
+            bias_gradient = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        return gradient if ctx.refused else None, x_gradient, bias_gradient, None, None, None, None
+
+
+def straight_through(
+    out: Tensor, x: Tensor | None, bias: Tensor | None, weight: FrozenWeight
+) -> Tensor:
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, bias)):
+        out = _StraightThrough.apply(out, x, bias, *weight)  # type: ignore[no-untyped-call]
+    return out
