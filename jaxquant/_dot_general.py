@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.jax_adapter import JAX
-from jaxquant._frameworks.jax_gradients import shard_like
+from jaxquant._frameworks.jax_gradients import explicit_sharding
 from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, WEIGHT_BLOCK
 from jaxquant._linear import linear
 from jaxquant._quantize import dequantize, quantize
@@ -36,14 +36,12 @@ def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangent
     if not isinstance(kernel_tangent, SymbolicZero):
         dtype = kernel.dtype if x.dtype == kernel.dtype else "float32"
         group = ACTIVATION_BLOCK if w.group == WEIGHT_BLOCK else PER_ROW
-        aval = jax.typeof(out)
         term = lax.dot_general(
             dequantize(quantize(x, w.dtype, group=group), dtype),
             kernel_tangent.astype(dtype),
             (((x.ndim - 1,), (k_axis,)), ((), ())),
-            out_sharding=aval.sharding if aval.sharding.mesh.explicit_axes else None,
-        )
-        term = shard_like(term.astype(out_dtype), aval)
+            out_sharding=explicit_sharding(jax.typeof(out)),
+        ).astype(out_dtype)
         tangent = term if tangent is None else tangent + term
     return out, jnp.zeros_like(out) if tangent is None else tangent
 

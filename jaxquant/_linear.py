@@ -19,6 +19,7 @@ from jaxquant._packed import Packed
 from jaxquant._quantize import QuantizeKeywords, Source, check_keywords, prepare
 from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import unless_number
+from jaxquant._shortcut import run_product
 from jaxquant._types import FLOATS, FP8, Array, DTypeLike, check_dtype
 
 
@@ -78,7 +79,21 @@ def linear(
 
     It is differentiable in a float `x` (straight through the rounding), `bias` and a float `w`.
     """
+    if not as_quantize:
+        return run_product(_linear, x, w, bias, out_dtype, fast_accum, index)
     check_keywords("linear", as_quantize)
+    return _linear(x, w, bias, out_dtype, fast_accum, index, **as_quantize)
+
+
+def _linear(
+    x: Array | Quantized,
+    w: Quantized | Packed | Array,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+    **as_quantize: Unpack[QuantizeKeywords],
+) -> Array:
     contents = w._weight if isinstance(w, Packed) else w
     if not isinstance(contents, Quantized):
         _refuse_options("w is a float weight", as_quantize)

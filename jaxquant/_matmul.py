@@ -1,6 +1,7 @@
 """The product of two quantised arrays."""
 
 import math
+from typing import Any
 
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
@@ -12,6 +13,7 @@ from jaxquant._ops.weights import SUM_ROWS
 from jaxquant._packed import Packed
 from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import unless_number
+from jaxquant._shortcut import run_product
 from jaxquant._types import FLOATS, FP8, Array, DTypeLike, Shape, check_dtype, dtype_name
 
 
@@ -106,5 +108,11 @@ def scaled_matmul(
         index: an integer scalar. `b` is then a stack `[L, N, K]`, and that matrix is read in
             place. The index is clamped to `0 .. L - 1`.
     """
+    return run_product(_scaled_matmul, a, b, bias, out_dtype, fast_accum, index)
+
+
+def _scaled_matmul(
+    a: Quantized, b: Any, bias: Array | None, out_dtype: DTypeLike, fast_accum: bool, index: Any
+) -> Array:
     weight = as_weight("b", b)
     return multiply("a", a, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index)

@@ -62,8 +62,8 @@ def _dequantize(options: Any, inputs: Specs, results: list[Spec]) -> Axes:
 def _product(options: Any, inputs: Specs, results: list[Spec]) -> Axes:
     first = inputs.get("x") or inputs["a"]
     rows = numbered(len(first.shape) - 1)
-    depth = getattr(options, "depth", first.shape[-1])
-    k = "k" if inputs["b"].shape[-1] == depth else None  # padding would shift the cuts
+    padding = getattr(options, "padding", inputs["b"].shape[-1] - first.shape[-1])
+    k = "k" if padding == 0 else None  # padding would shift the cuts
     inner, outer = ("n", k) if getattr(options, "backward", False) else (k, "n")
     own = {
         name: _unless_shared(

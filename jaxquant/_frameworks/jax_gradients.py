@@ -16,9 +16,13 @@ from jaxquant._frameworks.jax_wide import WIDE_PRODUCT, WideOptions
 from jaxquant._types import Array
 
 
-def shard_like(array: Array, aval: Any) -> Array:
-    """Gives `array` the explicit sharding of `aval`, if it has one."""
-    return jax.sharding.reshard(array, aval.sharding) if aval.sharding.mesh.explicit_axes else array
+def explicit_sharding(aval: Any) -> Any:
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def _shard_like(array: Array, aval: Any) -> Array:
+    sharding = explicit_sharding(aval)
+    return array if sharding is None else jax.sharding.reshard(array, sharding)
 
 
 def _wide_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
@@ -36,7 +40,7 @@ def _wide_transpose(cotangents: Sequence[Any], x: Any, *weight: Array, call: Cal
     (out,) = bind(call._replace(options=options, mapped=mapped), [cotangent, *weight])
     if shared := [level for level, names in enumerate(call.mapped) if "x" not in names]:
         out = out.sum(shared)
-    return [shard_like(out, x.aval), *(None for _ in weight)]
+    return [_shard_like(out, x.aval), *(None for _ in weight)]
 
 
 ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
@@ -53,12 +57,14 @@ def _attach_jvp(block_scaled: bool, primals: Any, tangents: Any) -> tuple[Array,
     _, x_tangent, bias_tangent, _ = tangents  # whatever else has a tangent has refused already
     aval, terms = jax.typeof(out), []
     if not isinstance(x_tangent, SymbolicZero | None):
-        options = WideOptions(out.dtype.name, block_scaled, x.shape[-1])
+        options = WideOptions(out.dtype.name, block_scaled, weight["b"].shape[-1] - x.shape[-1])
         terms += run(WIDE_PRODUCT, options, x=x_tangent, **weight)
     if not isinstance(bias_tangent, SymbolicZero | None):
         # Through float32, in which the transpose then sums the rows.
-        terms.append(jnp.broadcast_to(bias_tangent.astype("float32"), out.shape).astype(out.dtype))
-    terms = [vary_alike(shard_like(term, aval), out)[0] for term in terms]
+        wide = bias_tangent.astype("float32")
+        rows = jnp.broadcast_to(wide, out.shape, out_sharding=explicit_sharding(aval))
+        terms.append(rows.astype(out.dtype))
+    terms = [vary_alike(_shard_like(term, aval), out)[0] for term in terms]
     tangent = functools.reduce(jnp.add, terms) if terms else tangents[0]
     return _attach(block_scaled, *primals), tangent
 

@@ -16,15 +16,17 @@ from jaxquant._ops.quantize import DequantizeOptions, QuantizeOptions
 from jaxquant._types import FP8, INT8, Array, Shape, ceil_div
 
 _F32 = np.float32
-_FP8_MAX = 448.0
+_FP8_MAX = _F32(448)
 _FP8_NAN = np.uint8(0x7F)
 _MAGNITUDE = np.int32(2**31 - 1)
 
 
 def _divide(numerator: Array, denominator: Array) -> Array:
     """XLA would multiply by a reciprocal, or merge two divisions, if it could see the operands."""
-    operands = jnp.broadcast_arrays(jnp.asarray(numerator, _F32), jnp.asarray(denominator, _F32))
-    return lax.optimization_barrier(lax.div(*lax.optimization_barrier(operands)))
+    numerator = jnp.asarray(numerator, _F32)
+    # One for each element, under `vmap` too: a broadcast one would be inverted first.
+    denominator = jnp.where(jnp.isnan(numerator), numerator, jnp.asarray(denominator, _F32))
+    return lax.optimization_barrier(jnp.divide(*lax.optimization_barrier((numerator, denominator))))
 
 
 def _rounded(values: Array, dtype: Any) -> Array:
@@ -52,6 +54,7 @@ def produce(
     options: QuantizeOptions, x: Array, second: Array = None, weight: Array = None
 ) -> tuple[Array, Array | None]:
     """The values to quantise, in the dtype of `x`; and x + residual if the producer makes it."""
+    x, second = lax.optimization_barrier((x, second))  # as in `_rounded`
     total = None
     if options.producer == "plain":
         return x.T if options.transposed else x, None
@@ -125,7 +128,7 @@ def _dynamic_scaler(
 ) -> tuple[Array, Array, Array | None]:
     """The scale, the multiplier and the zero point."""
     limit = jnp.asarray(options.amax_cap, _F32) if amax_limit is None else amax_limit
-    amax = jnp.where(limit > 0, jnp.minimum(high, limit), np.nan)
+    amax = jnp.where(limit > 0, jnp.minimum(high, limit), _F32(np.nan))
     zero_point = None
     if options.rule == "int8_dynamic_zero_point":
         scale, zero_point = _scale_and_zero_point(low, high)
@@ -134,7 +137,7 @@ def _dynamic_scaler(
     elif options.rule == "fp8_group":
         scale = _divide(jnp.maximum(amax, _F32(options.amax_floor)), _FP8_MAX)
     else:
-        floor = 1 / _F32(_FP8_MAX * 512) if options.rule == "fp8_row" else _F32(0)
+        floor = 1 / (_FP8_MAX * 512) if options.rule == "fp8_row" else _F32(0)
         scale = jnp.maximum(_divide(amax, _FP8_MAX), floor)
     multiplier = _divide(127, amax) if options.rule == "int8_dynamic" else _divide(1, scale)
     return jnp.where(jnp.isnan(scale), _F32(np.nan), scale), multiplier, zero_point

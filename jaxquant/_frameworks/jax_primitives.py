@@ -18,7 +18,7 @@ from jaxquant._frameworks import jax_numpy, jax_sharding
 from jaxquant._frameworks.base import NO_GRADIENT_MESSAGE
 from jaxquant._frameworks.jax_call import Call, Results, as_call, present, with_absent
 from jaxquant._frameworks.jax_kernels import run_kernel
-from jaxquant._frameworks.jax_wide import WIDE_PRODUCT, wide_product
+from jaxquant._frameworks.jax_wide import WIDE_PRODUCT, after, wide_product
 from jaxquant._ops import OPERATIONS
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array
@@ -88,14 +88,20 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
     return results, [0] * len(results)
 
 
-def _on_one_device(call: Call, kernels: bool) -> Callable[..., list[Array]]:
+def _on_one_device(call: Call, platform: str | None) -> Callable[..., list[Array]]:
     def run_numpy(operation: Operation, options: Any, **inputs: Array) -> Results:
         return jax_numpy.IMPLEMENTATIONS[operation](options, **inputs)
 
-    run_here = run_kernel if kernels else run_numpy
-    if call.operation is WIDE_PRODUCT:
-        return call.for_each_example(functools.partial(wide_product, run_here, call.options))
-    return call.for_each_example(functools.partial(run_here, call.operation, call.options))
+    run_here = run_kernel if platform else run_numpy
+    if call.operation is not WIDE_PRODUCT:
+        return call.for_each_example(functools.partial(run_here, call.operation, call.options))
+
+    def run_wide(x: Array, b: Array, b_scale: Array, *index: Array) -> list[Array]:
+        x, b_scale = after(x, b_scale, platform)
+        product = call.for_each_example(functools.partial(wide_product, run_here, call.options))
+        return product(x, b, b_scale, *index)
+
+    return run_wide
 
 
 def _is_partitioned_by_xla(context: Any) -> bool:
@@ -105,19 +111,21 @@ def _is_partitioned_by_xla(context: Any) -> bool:
     return bool(context.num_devices > 1)
 
 
-def _lower(kernels: bool, ctx: Any, *operands: Any, call: Call) -> Any:
+def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
+    """`platform` is `None` for those with no kernels, where XLA partitions jax.numpy itself."""
     mesh = _mesh_of(ctx.avals_in)
     avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-    function = _on_one_device(call, kernels)
+    context = ctx.module_context.axis_context
+    function = _on_one_device(call, platform)
     if mesh.explicit_axes:
         function = jax_sharding.over_explicit_axes(run, call, ctx.avals_in, mesh)
         avals = [
             new.update(sharding=old.sharding) for new, old in zip(avals, ctx.avals_in, strict=True)
         ]
-    elif kernels and _is_partitioned_by_xla(ctx.module_context.axis_context):
+    elif platform and _is_partitioned_by_xla(context):
         if ctx.module_context.lowering_parameters.for_export:
             raise ValueError(_NO_EXPORT_MESSAGE)
-        function = jax_sharding.over_automatic_axes(run, call, avals, function)
+        function = jax_sharding.over_automatic_axes(run, call, avals, function, context)
     with jax.sharding.use_abstract_mesh(mesh):
         return mlir.lower_fun(function)(ctx.replace(avals_in=avals), *operands)
 
@@ -138,9 +146,9 @@ def _define(operation: Operation) -> Primitive:
     primitive.def_impl(run_eagerly)
     ad.primitive_jvps[primitive] = refuse_gradient
     batching.primitive_batchers[primitive] = _batch
-    mlir.register_lowering(primitive, functools.partial(_lower, False))
+    mlir.register_lowering(primitive, functools.partial(_lower, None))
     for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(_lower, True), platform=platform)
+        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
     # `custom_partitioning` needs the devices, and JAX cannot tell that lowering will call it.
     prim_requires_devices_during_lowering.add(primitive)
     return primitive

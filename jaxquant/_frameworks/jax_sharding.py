@@ -9,9 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding
 
-from jaxquant._frameworks.jax_axes import Axes, Cuts, Labels, axes_of, cuts_of, make_plan
+from jaxquant._frameworks.jax_axes import (
+    Axes,
+    Cuts,
+    Labels,
+    MeshAxes,
+    Plan,
+    axes_of,
+    cuts_of,
+    make_plan,
+)
 from jaxquant._frameworks.jax_call import Call, Run
 from jaxquant._frameworks.jax_kernels import TARGETS
 from jaxquant._frameworks.jax_shards import run_shard
@@ -44,6 +54,13 @@ def _storage_cuts(found: Cuts, needed: Cuts, shape: Sequence[int], mesh: Any) ->
     )
 
 
+def _across(call: Call, axes: Axes, plan: Plan) -> MeshAxes:
+    """The mesh axes that cut a sum, or a group whose scale is computed."""
+    computes_scale = call.operation is QUANTIZE and "scale" not in call.names
+    kept = axes.results[1 if computes_scale else 0]
+    return tuple(name for label, cut in plan.items() if label not in kept for name in cut)
+
+
 def _partition(
     run: Run,
     call: Call,
@@ -51,20 +68,29 @@ def _partition(
     mesh: Any,
     found: Sequence[Cuts],
     wanted: Sequence[Cuts] = (),
+    within: MeshAxes = (),
 ) -> Partition:
+    """`found` are the cuts of the inputs, and `wanted` those of the results.
+
+    Under a `shard_map` that leaves the axes `within` to XLA, `mesh` stands for those alone. XLA
+    does not say in which order their devices come, so only a reduction over them all is safe.
+    """
     axes = axes_of(call, arrays)
     plan = make_plan(axes, [array.shape for array in arrays], found, wanted, mesh.shape)
+    across = _across(call, axes, plan)
+    if within and len(across) == len(mesh.shape):
+        across = within
+    elif within:
+        plan, across = {label: cut for label, cut in plan.items() if cut[0] not in across}, ()
+
     inputs = [cuts_of(labels, plan) for labels in axes.inputs.values()]
     stored: Cuts = ()
-    if "b" in call.names:
+    if "b" in call.names and not within:
         slot = call.names.index("b")
         *leading, n, k = inputs[slot]
         stored = _storage_cuts(found[slot], inputs[slot], arrays[slot].shape, mesh)
         inputs[slot] = (*leading, n + stored[0], k + stored[1])
 
-    computes_scale = call.operation is QUANTIZE and "scale" not in call.names
-    kept = axes.results[1 if computes_scale else 0]
-    across = tuple(name for label, cut in plan.items() if label not in kept for name in cut)
     shard = functools.partial(run_shard, run, call.operation, call.options, across, stored)
     return Partition(
         call.for_each_example(shard),
@@ -103,21 +129,26 @@ def _prime_factors(number: int) -> list[int]:
     return [] if factor is None else [factor, *_prime_factors(number // factor)]
 
 
-def _finest_mesh(mesh: Mesh, sharding: Any) -> Mesh:
+def _finest_mesh(devices: Sequence[Any], axis_sizes: Sequence[int]) -> Mesh:
     """XLA may cut an array along a part of a mesh axis, which only a finer mesh can name."""
-    devices = np.array(sharding._device_assignment)
-    sizes = [f for size in mesh.axis_sizes or devices.shape for f in _prime_factors(size)]
-    return Mesh(devices.reshape(sizes), [f"axis{i}" for i in range(len(sizes))])
+    sizes = [factor for size in axis_sizes for factor in _prime_factors(size)]
+    grid = np.array(devices[: math.prod(sizes)]).reshape(sizes)
+    return Mesh(grid, [f"axis{i}" for i in range(len(sizes))])
 
 
 def _found_cuts(array: Any, mesh: Mesh) -> Cuts:
     """Reads XLA's sharding from how a shard moves with one step along each mesh axis."""
-    shards = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
-    steps = dict(zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True))
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return ((),) * array.ndim
+    tiles = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
+    moves = {
+        name: np.argwhere(tiles == math.prod(mesh.axis_sizes[position + 1 :]))[0]
+        for position, name in enumerate(mesh.axis_names)
+    }
 
-    def cut(axis: int) -> tuple[str, ...]:
-        moves = {n: shards[mesh.devices[tuple(step)]][axis].start for n, step in steps.items()}
-        return tuple(sorted((n for n in moves if moves[n]), key=lambda name: -moves[name]))
+    def cut(axis: int) -> MeshAxes:
+        return tuple(sorted((n for n in moves if moves[n][axis]), key=lambda n: -moves[n][axis]))
 
     return tuple(cut(axis) for axis in range(array.ndim))
 
@@ -139,16 +170,25 @@ def _sharding_rule(axes: Axes) -> SdyShardingRule:
     return SdyShardingRule(inputs, results, reduction_factors=tuple(sorted(summed)))
 
 
-def over_automatic_axes(run: Run, call: Call, avals: Sequence[Any], whole: Function) -> Function:
-    """`whole` is the same call on one device."""
+def over_automatic_axes(
+    run: Run, call: Call, avals: Sequence[Any], whole: Function, context: Any
+) -> Function:
+    """`whole` is the same call on one device, and `context` is the lowering's axis context."""
+    outer, within = None, ()
+    if isinstance(context, mlir.SPMDAxisContext):
+        outer = Mesh(context.mesh.devices, context.mesh.axis_names)
+        within = tuple(name for name in outer.axis_names if name not in context.manual_axes)
+        mesh = _finest_mesh(list(outer.devices.flat), [outer.shape[name] for name in within])
+    else:
+        sizes = context.abstract_mesh.axis_sizes if context.abstract_mesh else ()
+        mesh = _finest_mesh(context.device_assignment, sizes or [context.num_devices])
 
-    def partition(mesh: Mesh, arguments: Any, results: Any) -> Any:
+    def partition(_mesh: Mesh, arguments: Any, results: Any) -> Any:
         *arrays, _ = arguments
-        mesh = _finest_mesh(mesh, arrays[0].sharding)
         found, wanted = ([_found_cuts(a, mesh) for a in each] for each in (arrays, results))
-        function, inputs, outputs = _partition(run, call, arrays, mesh, found, wanted)
+        function, inputs, outputs = _partition(run, call, arrays, mesh, found, wanted, within)
         return (
-            mesh,
+            outer or mesh,
             lambda *shards: function(*shards[:-1]),
             [NamedSharding(mesh, spec) for spec in outputs],
             tuple(NamedSharding(mesh, spec) for spec in (*inputs, jax.P())),

@@ -19,26 +19,34 @@ from jaxquant._types import Array
 class WideOptions(NamedTuple):
     out_dtype: str
     block_scaled: bool
-    depth: int  # K, which the rows of `b` may be padded past
+    padding: int  # of the rows of `b`, past K
     backward: bool = False  # from [..., N] to [..., K]
 
 
 def _rule(options: WideOptions, x: Spec, b: Spec, b_scale: Spec, index: Spec | None) -> Outputs:
-    width = options.depth if options.backward else b.shape[-2]
+    width = b.shape[-1] - options.padding if options.backward else b.shape[-2]
     return Outputs((Spec((*x.shape[:-1], width), options.out_dtype),))
 
 
 WIDE_PRODUCT = Operation("wide_product", ("x", "b", "b_scale", "index"), WideOptions, _rule)
 
 
+def after(x: Array, b_scale: Array, platform: str | None) -> tuple[Array, Array]:
+    """Makes the scale wait for `x`. XLA would otherwise widen every layer's weight at the start."""
+    if platform == "cpu" and x.size:  # which drops barriers before it schedules
+        first = x[(0,) * x.ndim]
+        never = (first < 0) & (first > 0)
+        return x, jnp.where(never, 0, b_scale)
+    both: tuple[Array, Array] = lax.optimization_barrier((x, b_scale))
+    return both
+
+
 def wide_product(
     run: Run, options: WideOptions, x: Array, b: Array, b_scale: Array, index: Array = None
 ) -> Results:
-    # Otherwise XLA is free to widen every layer's weight before the first `x` is ready.
-    x, b_scale = lax.optimization_barrier((x, b_scale))
-    b, b_scale = pick(b, index)[:, : options.depth], pick(b_scale, index)
+    b, b_scale = pick(b, index)[:, : b.shape[-1] - options.padding], pick(b_scale, index)
     group = WEIGHT_BLOCK if options.block_scaled else PER_TENSOR if len(b_scale) == 1 else PER_ROW
-    dtype = "float32" if options.out_dtype not in (x.dtype.name, "float32") else x.dtype.name
+    dtype = options.out_dtype if x.dtype == options.out_dtype else "float32"
     wide: Array
     (wide,) = run(DEQUANTIZE, DequantizeOptions(dtype, *group), values=b, scale=b_scale)
     contracting = (x.ndim - 1,), (0 if options.backward else 1,)

@@ -1,5 +1,6 @@
 """Runs an operation on real torch tensors, through DLPack."""
 
+import contextvars
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +19,9 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 _BRIDGE = _core.Bridge(torch.Tensor)
 
 Tensors = Sequence[torch.Tensor | None]
+Launch = tuple[str, Tensors, Tensors, dict[str, Any]]  # a name, inputs, outputs and options
+
+RECORDED: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("log", default=None)
 
 
 def apply_rule(operation: Operation, options: Any, inputs: Tensors) -> Outputs:
@@ -78,6 +82,8 @@ def launch(operation: Operation, options: Any, inputs: Tensors, outputs: Tensors
     ]
     if _core.cuda_version is None and any(t is not None and t.is_cuda for t in readable):
         raise ValueError(NO_CUDA_MESSAGE)
+    if (launches := RECORDED.get()) is not None:
+        launches.append((operation.name, readable, outputs, options._asdict()))
     _BRIDGE.run(operation.name, (*readable, *outputs), options._asdict())
 
 

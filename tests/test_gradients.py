@@ -1,0 +1,201 @@
+"""Gradients of `linear`, in both frameworks, and the errors for all others."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+
+from support import data, oracle
+from support.checks import relative_error
+from support.targets import HAS_TORCH
+
+if HAS_TORCH:
+    import torch
+
+REFUSAL = "no gradient.*linear.*dot_general"
+N, K = 130, 200
+
+
+@pytest.fixture(autouse=True)
+def _full_float32_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def gradients(on, function, arguments, cotangent=None):
+    """Of `function` in each of its arguments, from NumPy and to NumPy."""
+    arguments, cotangent = on.put(arguments), on.put(cotangent)
+    if on.framework == "jax":
+        out, pull_back = jax.vjp(function, *arguments)
+        return on.get(pull_back(jnp.ones_like(out) if cotangent is None else cotangent))
+    out = function(*(argument.requires_grad_() for argument in arguments))
+    cotangent = torch.ones_like(out) if cotangent is None else cotangent
+    return on.get(torch.autograd.grad(out, arguments, cotangent))
+
+
+def assert_gradient(got, like, exact):
+    assert (got.shape, got.dtype) == (like.shape, like.dtype)
+    assert relative_error(got, exact) < (1e-6 if like.dtype == np.float32 else 2**-7)
+
+
+@pytest.mark.parametrize("scheme", data.SCHEMES)
+@pytest.mark.parametrize(
+    ("rows", "dtype", "out_dtype"),
+    [((2, 3), "float32", "float32"), ((), "bfloat16", "bfloat16"), ((4,), "float32", "float16")],
+    ids=str,
+)
+def test_straight_through_in_x_and_bias(on, scheme, rows, dtype, out_dtype):
+    x, bias = data.floats((*rows, K), dtype), data.floats((N,), dtype)
+    w, g = oracle.quantize_weight(data.floats((N, K)), scheme), data.floats((*rows, N), out_dtype)
+    for weight in (on.put(w), jq.pack(on.put(w))):
+        dx, dbias = gradients(
+            on, lambda x, bias, w=weight: jq.linear(x, w, bias, out_dtype=out_dtype), (x, bias), g
+        )
+        assert_gradient(dx, x, g.astype(np.float64) @ oracle.dequantize(w))
+        assert_gradient(dbias, bias, g.astype(np.float64).reshape(-1, N).sum(0))
+
+
+@pytest.mark.parametrize("options", [{}, {"symmetric": False}, {"scale": 0.01}], ids=str)
+@pytest.mark.parametrize("group", [jq.PER_ROW, jq.PER_TENSOR], ids=str)
+def test_with_an_index_and_quantisation_options(on, options, group):
+    x, g = data.floats((4, K), "float32"), data.floats((4, N), "float32")
+    stack = data.operand((3, N, K), "int8", group)
+    w, index = on.put((stack, np.array(9, np.int32)))
+    (dx,) = gradients(on, lambda x: jq.linear(x, w, index=index, **options), (x,), g)
+    assert_gradient(dx, x, g.astype(np.float64) @ oracle.dequantize(data.layer_of(stack, 2)))
+
+
+def test_bias_of_an_x_that_is_already_quantized(on):
+    a, b = on.put(data.operands("fp8", 4, N, K))
+    bias, g = data.floats((N,), "float32"), data.floats((4, N))
+    (dbias,) = gradients(on, lambda bias: jq.linear(a, b, bias), (bias,), g)
+    assert_gradient(dbias, bias, g.astype(np.float64).sum(0))
+
+
+def test_float_weight(on):
+    x, w, g = (data.floats(shape, "float32") for shape in ((4, K), (N, K), (4, N)))
+    dx, dw = gradients(on, lambda x, w: jq.linear(x, jq.pack(w)), (x, w), g)
+    assert_gradient(dx, x, g.astype(np.float64) @ w)
+    assert_gradient(dw, w, g.astype(np.float64).T @ x)
+
+
+def with_scale(q, scale):
+    return jq.Quantized(q.values, scale, group=q.group)
+
+
+# Each takes a float array [8, 8] and an 8-bit weight of that shape.
+REFUSED = {
+    "quantize": lambda f, w: jq.dequantize(jq.quantize(f, "int8")),
+    "scale of quantize": lambda f, w: jq.quantize(f, "fp8").scale,
+    "quantize_weight": lambda f, w: jq.quantize_weight(f, "int8", contract_axes=0).scale,
+    "silu": lambda f, w: jq.silu_mul_quantize(f, "fp8").scale,
+    "residual": lambda f, w: jq.add_rms_norm_quantize(f, f, f[0], "fp8")[1],
+    "dequantize": lambda f, w: jq.dequantize(with_scale(w, f[:, :1])),
+    "scaled_matmul's bias": lambda f, w: jq.scaled_matmul(w, w, f[0]),
+    "linear's quantized x": lambda f, w: jq.linear(jq.quantize(f, "fp8"), w, f[0]),
+    "linear's weight scale": lambda f, w: jq.linear(f, with_scale(w, f[:, :1])),
+    "linear's static scale": lambda f, w: jq.linear(f, w, scale=f[0, 0]),
+    "linear's amax_limit": lambda f, w: jq.linear(f, w, amax_limit=f[0, 0]),
+    "vllm": lambda f, w: jq.vllm_ops.scaled_fp8_quant(f)[1],
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_any_other_gradient_is_an_error(on, name):
+    w = on.put(data.operand((8, 8), "fp8"))
+    with pytest.raises(TypeError, match=REFUSAL):
+        gradients(on, lambda f: REFUSED[name](f, w), (data.floats((8, 8), "float32"),))
+
+
+def test_gradient_of_fp8_codes_is_an_error(on):
+    x, w = on.put(data.floats((2, 8))), data.operand((8, 8), "fp8")
+    scale = on.put(w.scale)
+    with pytest.raises(TypeError, match=REFUSAL):
+        gradients(on, lambda codes: jq.linear(x, jq.Quantized(codes, scale)), (w.values,))
+
+
+def chain(x, weights):
+    for w in weights:
+        x = jq.linear(x, w)
+    return x
+
+
+@pytest.mark.only("jax")
+def test_jax_keeps_no_widened_weight_between_layers(on):
+    x, w = on.put((data.floats((2, 512), "float32"), data.operand((512, 512), "fp8")))
+    _, pull_back = jax.vjp(lambda x: chain(x, [w, w]), x)
+    assert {leaf.dtype for leaf in jax.tree.leaves(pull_back) if leaf.size > x.size} == {w.dtype}
+    gradient = jax.jit(jax.grad(lambda x, weights: jnp.square(chain(x, weights)).sum()))
+    memory = gradient.lower(x, [w] * 8).compile().memory_analysis()
+    one_layer = gradient.lower(x, [w]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < one_layer.temp_size_in_bytes + 4 * w.values.size
+
+
+@pytest.mark.only("torch")
+def test_torch_keeps_no_widened_weight_between_layers(on):
+    x, w = on.put((data.floats((2, 512), "float32"), data.operand((512, 512), "fp8")))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        chain(x.requires_grad_(), [w, w])
+    assert {t.data_ptr() for t in saved} == {w.values.data_ptr(), w.scale.data_ptr()}
+
+
+@pytest.mark.only("jax")
+def test_jax_forward_mode_second_order_vmap_scan_and_remat(on):
+    x, stack = data.floats((3, 2, 32), "float32"), data.operand((3, 32, 32), "int8")
+    wide = oracle.dequantize(stack).astype(np.float64)
+    w = on.put(stack)
+
+    def first(x):
+        return jq.linear(x, w, index=0)
+
+    def scanned(x):
+        layer = jax.checkpoint(lambda x, i: (jq.linear(x, w, index=i), None))
+        return jax.lax.scan(layer, x, jnp.arange(3))[0]
+
+    assert_gradient(on.get(jax.jvp(first, (x,), (x,))[1]), x, x @ wide[0].T)
+    hessian = jax.jit(jax.hessian(lambda row: jnp.square(first(row)).sum() / 2))(x[0, 0])
+    assert relative_error(on.get(hessian), wide[0].T @ wide[0]) < 1e-6
+    (dx,) = gradients(on, jax.jit(scanned), (x,), x)
+    assert_gradient(dx, x, x @ wide[2] @ wide[1] @ wide[0])
+    (dx,) = gradients(on, lambda x: jax.vmap(jq.linear)(x, w), (x,), x)
+    assert_gradient(dx, x, x @ wide)
+    (dx,) = gradients(on, lambda x: jax.vmap(jq.linear, (None, 0))(x, w), (x[0],), x)
+    assert_gradient(dx, x[0], (x @ wide).sum(0))
+
+
+@pytest.mark.only("torch")
+def test_torch_result_can_be_written_to_and_differentiated_twice(on):
+    w = data.operand((N, K), "int8")
+    x = on.put(data.floats((K,), "float32")).requires_grad_()
+    out = jq.linear(x, on.put(w)).mul_(0.5)
+    (dx,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    (row,) = torch.autograd.grad(dx[0], x)
+    wide = oracle.dequantize(w).astype(np.float64)
+    assert relative_error(on.get(row), (wide.T @ wide)[0] / 2) < 1e-6
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("function", [jq.linear, lambda x, w: jq.quantize(x, "fp8")])
+def test_torch_forward_mode_is_an_error_and_not_zero(on, function):
+    x, w = on.put((data.floats((2, 8)), data.operand((8, 8), "fp8")))
+    function(x, w)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
+        function(torch.autograd.forward_ad.make_dual(x, x), w)
+
+
+def test_adapter_trains_before_a_frozen_layer(on):
+    x, change = data.floats((64, 32), "float32"), data.floats((32, 32), "float32") / 50
+    w = oracle.quantize_weight(data.floats((32, 32)) / np.float32(10), "int8")
+    x, w, target = on.put((x, w, (x + x @ change) @ oracle.dequantize(w).T))
+
+    def loss(adapter):
+        return ((jq.linear(x + x @ adapter, w) - target) ** 2).mean()
+
+    adapter = np.zeros_like(change)
+    before = on.call(loss, adapter)
+    for _ in range(60):
+        adapter -= np.float32(0.1) * gradients(on, on.jit(loss), (adapter,))[0]
+    assert on.call(loss, adapter) < before / 10
