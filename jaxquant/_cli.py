@@ -66,6 +66,7 @@ def _info(arguments: argparse.Namespace) -> int:
     if _core.cuda_version and not gpus:
         print("GPU: none found, or its driver is too old for this CUDA")
     print("JAX devices:", ", ".join(map(str, jax.devices())))
+    print("  on platforms other than CPU and CUDA (TPU, ROCm), the same rules run as jax.numpy")
     if _jax_misses_gpu():
         print(f"warning: {_NO_PLUGIN}")
     return 0

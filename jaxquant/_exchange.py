@@ -5,12 +5,15 @@ from jaxquant._quantized import Quantized, check_quantized
 
 
 def to_jax(q: Quantized) -> Quantized:
-    """The same codes as JAX arrays, in the same memory. JAX waits for torch's current stream."""
+    """The same codes as JAX arrays, in the same memory. JAX waits for torch's current stream.
+
+    Only a tensor that JAX cannot address is copied: one that is strided or not aligned.
+    """
     if check_quantized("q", q) is JAX:
         return q
     from jaxquant._frameworks.torch_exchange import to_jax
 
-    arrays = [to_jax(name, getattr(q, name)) for name in q._arrays]
+    arrays = [to_jax(getattr(q, name)) for name in q._arrays]
     return Quantized._unflatten((q.group,), arrays)
 
 

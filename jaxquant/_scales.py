@@ -4,12 +4,12 @@ import math
 import numbers
 from typing import Any
 
-import numpy as np
-
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
 from jaxquant._groups import Group, check_scale_shape, group_counts, infer_group, stored_group
 from jaxquant._types import FLOATS, INT8, Array, Shape, check_dtype
+
+_FLOAT32_MAX = 2.0**128 - 2.0**104
 
 
 def is_number(value: Any) -> bool:
@@ -18,6 +18,13 @@ def is_number(value: Any) -> bool:
 
 def unless_number(value: Any) -> Array | None:
     return None if is_number(value) else value
+
+
+def _in_float32_range(value: float) -> float:
+    """What float32 would round an overflow to. Both frameworks object to doing so themselves."""
+    if abs(value) > _FLOAT32_MAX:
+        return math.copysign(math.inf if abs(value) >= 2.0**128 - 2.0**103 else _FLOAT32_MAX, value)
+    return value
 
 
 def _fit(framework: Framework, name: str, array: Array, shape: Shape, group: Group) -> Array:
@@ -65,8 +72,7 @@ def as_scales(
         name, like, scale=unless_number(scale), zero_point=unless_number(zero_point)
     )
     if is_number(scale):
-        with np.errstate(over="ignore"):
-            scale = framework.full((), float(np.float32(scale)), "float32", like)
+        scale = framework.full((), _in_float32_range(float(scale)), "float32", like)
     check_dtype("scale", scale.dtype, FLOATS)
     group = stored_group(shape, group or infer_group(tuple(scale.shape), shape))
     scale = _fit(framework, "scale", framework.astype(scale, "float32"), shape, group)
@@ -87,7 +93,7 @@ def for_kernels(framework: Framework, scale: Array | None, shape: Shape, group: 
     if scale is None:
         return None
     own, leading = tuple(scale.shape[:-2]), shape[:-2]
-    separate = max((axis + 1 for axis, size in enumerate(own) if size != 1), default=0)
+    separate = max([0] + [axis + 1 for axis, size in enumerate(own) if size != 1])
     if own == leading or (group[0] == -1 and own[:separate] == leading[:separate]):
         return scale
     return framework.broadcast_to(scale, leading + tuple(scale.shape[-2:]))

@@ -44,7 +44,7 @@ def quantize_weight(kernel: Array, scheme: str, *, contract_axes: int | Sequence
         raise ValueError(f"scheme must be one of {', '.join(map(repr, SCHEMES))}, got {scheme!r}")
     k_axes = _as_axes(contract_axes, kernel.ndim)
     n_axes = [axis for axis in range(kernel.ndim) if axis not in k_axes]
-    n, k = (math.prod(kernel.shape[axis] for axis in axes) for axes in (n_axes, k_axes))
+    n, k = (math.prod([kernel.shape[axis] for axis in axes]) for axes in (n_axes, k_axes))
 
     # Where K comes first in memory, the quantiser transposes as it goes.
     transposed = k_axes + n_axes == list(range(kernel.ndim))

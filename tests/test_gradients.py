@@ -116,6 +116,18 @@ def test_gradient_of_fp8_codes_is_an_error(on):
         gradients(on, lambda codes: jq.linear(x, jq.Quantized(codes, scale)), (w.values,))
 
 
+@pytest.mark.only("torch")
+def test_writing_into_a_given_tensor_does_not_detach(on):
+    import jaxquant.torch  # noqa: F401
+
+    x = on.put(data.floats((2, 8))).requires_grad_()
+    q = jq.quantize(x.detach(), "fp8", group=jq.PER_TENSOR)
+    with pytest.raises(TypeError, match=REFUSAL):
+        jq.vllm_ops.scaled_fp8_quant(x, output=q.values)
+    with pytest.raises(TypeError, match=REFUSAL):
+        torch.ops.jaxquant.static_scaled_fp8_quant(q.values, x, q.scale)
+
+
 def chain(x, weights):
     for w in weights:
         x = jq.linear(x, w)

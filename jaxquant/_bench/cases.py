@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from jaxquant._bench.clock import ROUNDS, Batch
 from jaxquant._bench.operands import Operand
 from jaxquant._types import Array, Shape
 
@@ -38,6 +39,19 @@ class Contestant:
     arrange: Callable[..., tuple[Any, ...]] | None = None  # lays out torch operands, untimed
 
 
+class WrongResult(Exception):
+    """A contestant's result is further from the exact one than rounding explains."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stopwatch:
+    """A contestant that makes and checks its own batch, and is timed by the wall clock."""
+
+    name: str
+    prepare: Callable[[], Batch]  # may raise `WrongResult`
+    rounds: int = ROUNDS
+
+
 class Target(NamedTuple):
     """What the ratios to one peer should reach, over the cases that hold this target."""
 
@@ -53,8 +67,8 @@ class Case(NamedTuple):
     suite: str
     shape: Shape
     variant: str
-    ours: Contestant
-    peers: tuple[Contestant, ...]  # of several with one name, the fastest counts
+    ours: Contestant | Stopwatch
+    peers: tuple[Contestant | Stopwatch, ...]  # of several with one name, the fastest counts
     targets: tuple[Target, ...] = ()
     traffic: float = 1.0  # the bytes that must move, over those that the copy moves
 
@@ -63,5 +77,5 @@ class Case(NamedTuple):
         return f"{self.suite} {'x'.join(map(str, self.shape))} {self.variant}"
 
     @property
-    def contestants(self) -> tuple[Contestant, ...]:
+    def contestants(self) -> tuple[Contestant | Stopwatch, ...]:
         return (self.ours, *self.peers)

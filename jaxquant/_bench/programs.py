@@ -13,10 +13,9 @@ from jaxquant._bench.cases import Contestant, Problem, Setting
 from jaxquant._bench.clock import calls_per_batch
 from jaxquant._bench.jax_batches import in_sequence
 from jaxquant._bench.operands import SEED, Operand
+from jaxquant._bench.reference import UNTUNED
 
 _CPU_CALLS = 4
-# For the programs that make inputs and check results, whose own speed does not matter.
-_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Programs:
@@ -79,7 +78,7 @@ class Programs:
             self._programs[key] = Future()
             self._programs[key].set_exception(error)
         else:
-            self._programs[key] = self._pool.submit(lowered.compile, None if tuned else _UNTUNED)
+            self._programs[key] = self._pool.submit(lowered.compile, None if tuned else UNTUNED)
 
     def _compile_torch(self, contestant: Contestant) -> None:
         from jaxquant._bench.torch_exchange import random_like

@@ -1,5 +1,7 @@
 """Quantisation and products in plain jax.numpy: XLA's entries, and what results are held to."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -8,6 +10,8 @@ from jaxquant._quantized import Quantized
 from jaxquant._types import Array, Shape, dtype_name
 
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
+# For the programs that make inputs and check results, whose own speed does not matter.
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _PRODUCER_SLACK = 0.02  # a fused producer rounds to bfloat16 up to three times
 
 
@@ -66,12 +70,16 @@ def _as_float32(x: Array | Quantized) -> Array:
     return x.astype("float32")
 
 
+def product(a: Array | Quantized, b: Array | Quantized) -> Array:
+    # The barrier keeps XLA from turning the reference back into an 8-bit product.
+    return jnp.inner(*jax.lax.optimization_barrier((_as_float32(a), _as_float32(b))))
+
+
 def product_error(
     out: Array, a: Array | Quantized, b: Array | Quantized, bias: Array | None = None
 ) -> Array:
     """The relative error, in norm, of the worst row of `a @ b.T + bias`."""
-    # The barrier keeps XLA from turning the reference back into an 8-bit product.
-    exact = jnp.inner(*jax.lax.optimization_barrier((_as_float32(a), _as_float32(b))))
+    exact = product(a, b)
     if bias is not None:
         exact += bias
     return _worst(jnp.linalg.norm(out - exact, axis=1) / jnp.linalg.norm(exact, axis=1))

@@ -2,9 +2,9 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jaxquant._bench.cases import COPY, Case, Contestant, Target
+from jaxquant._bench.cases import COPY, Case, Target
 from jaxquant._bench.clock import Timing
 
 
@@ -48,7 +48,7 @@ def _fastest(outcomes: Sequence[Outcome]) -> Outcome:
     return min(timings, key=lambda timing: timing.microseconds) if timings else outcomes[0]
 
 
-def make_row(case: Case, outcomes: Mapping[Contestant, Outcome]) -> Row:
+def make_row(case: Case, outcomes: Mapping[Any, Outcome]) -> Row:
     by_name: dict[str, list[Outcome]] = {}
     for peer in case.peers:
         by_name.setdefault(peer.name, []).append(outcomes[peer])

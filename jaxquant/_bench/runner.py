@@ -2,17 +2,19 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxquant._bench import clock, jax_batches
-from jaxquant._bench.cases import Case, Contestant, Problem, Setting
+from jaxquant._bench.cases import Case, Contestant, Problem, Setting, Stopwatch, WrongResult
 from jaxquant._bench.clock import Batch, Timing
 from jaxquant._bench.operands import SEED, Operand
 from jaxquant._bench.programs import Programs
 from jaxquant._bench.results import Failure, Outcome, Row, make_row
+
+T = TypeVar("T")
 
 
 class _Inputs:
@@ -38,26 +40,47 @@ class _Inputs:
         return sets
 
 
-def _distinct_contestants(cases: Iterable[Case]) -> list[Contestant]:
-    return list(dict.fromkeys(contestant for case in cases for contestant in case.contestants))
+def _distinct(cases: Iterable[Case], kind: type[T]) -> list[T]:
+    everyone = (contestant for case in cases for contestant in case.contestants)
+    return list(dict.fromkeys(each for each in everyone if isinstance(each, kind)))
 
 
 def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def _by_wall_clock(contestants: Sequence[Stopwatch]) -> dict[Stopwatch, Outcome]:
+    batches: dict[Stopwatch, Batch] = {}
+    failures: dict[Stopwatch, Outcome] = {}
+    for each in contestants:
+        try:
+            batches[each] = each.prepare()
+        except WrongResult as error:
+            failures[each] = Failure("wrong", str(error))
+        except Exception as error:
+            failures[each] = Failure("failed", _describe(error))
+    try:
+        timings = clock.wall_times(list(batches.values()), contestants[0].rounds)
+    except Exception as error:
+        return failures | dict.fromkeys(batches, Failure("failed", _describe(error)))
+    return failures | dict(zip(batches, timings, strict=True))
+
+
 class Runner:
     def __init__(self, setting: Setting, cases: Sequence[Case]) -> None:
         self._setting = setting
         self._cases = cases
-        self._programs = Programs(setting, _distinct_contestants(cases))
+        self._programs = Programs(setting, _distinct(cases, Contestant))
 
     def rows(self) -> Iterator[list[Row]]:
         """Yields the rows of each shape, which share their inputs and one profiler session."""
         for _, same_shape in itertools.groupby(self._cases, lambda case: (case.suite, case.shape)):
             cases = list(same_shape)
-            outcomes = self._measure(_distinct_contestants(cases))
-            yield [make_row(case, outcomes) for case in cases]
+            if isinstance(cases[0].ours, Stopwatch):  # one at a time, as each takes gigabytes
+                yield from ([make_row(c, _by_wall_clock(_distinct([c], Stopwatch)))] for c in cases)
+            else:
+                outcomes = self._measure(_distinct(cases, Contestant))
+                yield [make_row(case, outcomes) for case in cases]
 
     def _measure(self, contestants: Sequence[Contestant]) -> dict[Contestant, Outcome]:
         inputs = _Inputs(self._programs)

@@ -56,6 +56,10 @@ class Torch(Framework):
         return array.permute(*axes)
 
     def pad(self, array: Array, shape: Shape) -> Array:
+        if (
+            array.dtype == torch.float8_e4m3fn and not array.requires_grad
+        ):  # Inductor cannot mask fp8
+            return self.pad(array.view(torch.int8), shape).view(array.dtype)
         padded = array.new_zeros(shape)
         padded[tuple(slice(size) for size in array.shape)] = array
         return padded
@@ -64,7 +68,9 @@ class Torch(Framework):
         return torch_bridge.is_column_major(matrix)
 
     def lay_out(self, codes: Array) -> Array:
-        if codes.is_contiguous() and codes.storage_offset() % ALIGNMENT == 0:
+        # The compiler cannot ask where a tensor starts.
+        aligned = not torch.compiler.is_compiling() and codes.storage_offset() % ALIGNMENT == 0
+        if aligned and codes.is_contiguous():
             return codes
         return codes.clone(memory_format=torch.contiguous_format)
 

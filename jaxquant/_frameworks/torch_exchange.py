@@ -11,7 +11,7 @@ from jaxquant._types import Array
 _JAX_ALIGNMENT = {"cpu": 64, "cuda": 16}
 
 
-def to_jax(name: str, tensor: torch.Tensor | None) -> Array:
+def to_jax(tensor: torch.Tensor | None) -> Array:
     if tensor is None:
         return None
     if tensor.requires_grad and torch.is_grad_enabled():
@@ -20,11 +20,6 @@ def to_jax(name: str, tensor: torch.Tensor | None) -> Array:
         raise ValueError(f"q must be on a CPU or a GPU, got {tensor.device}")
     alignment = _JAX_ALIGNMENT[tensor.device.type]
     if not tensor.is_contiguous() or tensor.data_ptr() % alignment or tensor.is_neg():
-        if name == "values":
-            raise ValueError(
-                f"JAX can share q.values only if it is contiguous and starts on a multiple of "
-                f"{alignment} bytes: clone it with memory_format=torch.contiguous_format"
-            )
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     # An axis of size 1 may have any stride, which JAX would read as another layout.
     return jax.dlpack.from_dlpack(tensor.detach().view(-1).view(tensor.shape))

@@ -6,6 +6,7 @@ import math
 import torch
 
 from jaxquant._frameworks import framework_of, torch_bridge
+from jaxquant._frameworks.base import NO_GRADIENT_MESSAGE
 from jaxquant._frameworks.torch_overlap import overlap, overlaps_itself
 from jaxquant._ops.operation import Spec, check_shape, spec_of
 from jaxquant._ops.quantize import QUANTIZE
@@ -32,6 +33,8 @@ class InPlaceCall:
         self._reads = {name: tensor for name, tensor in reads.items() if tensor is not None}
         self._writes = {name: tensor for name, tensor in writes.items() if tensor is not None}
         self._check_outputs()
+        if torch.is_grad_enabled() and any(t.requires_grad for t in self._reads.values()):
+            raise TypeError(NO_GRADIENT_MESSAGE.format("quantisation into a given tensor"))
 
     def _check_outputs(self) -> None:
         input = self._reads["input"]

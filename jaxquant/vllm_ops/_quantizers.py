@@ -50,7 +50,12 @@ def _run_into(request: Request, output: Array, *, input: Array, **reads: Any) ->
         rows = math.prod(input.shape[:-1]) if request.group == PER_ROW else 1
         writes["scale"] = input.new_empty((rows, 1), dtype=torch.float32)
     arrays = {name: unless_number(value) for name, value in reads.items()}
-    InPlaceCall(request, {"input": input, **arrays}, writes).run()
+    call = InPlaceCall(request, {"input": input, **arrays}, writes)
+    if torch.compiler.is_compiling() or input.untyped_storage().device.type == "meta":
+        q, _ = request.run()  # there is no memory yet for a kernel to write into
+        output.copy_(q.values.view(output.shape))
+        return q.scale
+    call.run()
     return writes.get("scale", request.scale)
 
 
