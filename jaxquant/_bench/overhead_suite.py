@@ -154,6 +154,8 @@ def cases(setting: Setting) -> Iterator[Case]:
     def compiling(name: str, layer: Layer, weight: Operand) -> Stopwatch:
         return Stopwatch(name, lambda: _compile_batch(layer, x, weight, layers), rounds=3)
 
+    if setting.torch:
+        yield _eager_case(setting)
     codes = {dtype: Codes(shape[1:], dtype, jq.PER_ROW, spread) for dtype in DTYPES}
     for form, target, ours, theirs in (
         ("unrolled", _UNROLLED, functools.partial(_unrolled, jq.linear), _unrolled),
@@ -168,5 +170,3 @@ def cases(setting: Setting) -> Iterator[Case]:
         first = compiling(OURS, jq.linear, weight)
         peer = compiling(NUMPY, functools.partial(_numpy_linear, dtype), weight)
         yield Case("overhead", shape, f"{dtype} compile", first, (peer,), (_COMPILE,))
-    if setting.torch:
-        yield _eager_case(setting)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxquant._frameworks.jax_axes import (
     Axes,
@@ -187,9 +187,14 @@ def over_automatic_axes(
         *arrays, _ = arguments
         found, wanted = ([_found_cuts(a, mesh) for a in each] for each in (arrays, results))
         function, inputs, outputs = _partition(run, call, arrays, mesh, found, wanted, within)
+
+        def run_shards(*shards: Array) -> list[Array]:
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # and not the caller's
+                return function(*shards[:-1])
+
         return (
             outer or mesh,
-            lambda *shards: function(*shards[:-1]),
+            run_shards,
             [NamedSharding(mesh, spec) for spec in outputs],
             tuple(NamedSharding(mesh, spec) for spec in (*inputs, jax.P())),
         )
