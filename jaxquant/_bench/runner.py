@@ -76,8 +76,11 @@ class Runner:
         """Yields the rows of each shape, which share their inputs and one profiler session."""
         for _, same_shape in itertools.groupby(self._cases, lambda case: (case.suite, case.shape)):
             cases = list(same_shape)
-            if isinstance(cases[0].ours, Stopwatch):  # one at a time, as each takes gigabytes
-                yield from ([make_row(c, _by_wall_clock(_distinct([c], Stopwatch)))] for c in cases)
+            if isinstance(cases[0].ours, Stopwatch):  # a few at a time, as each takes gigabytes
+                for _, same_peers in itertools.groupby(cases, lambda case: case.peers):
+                    few = list(same_peers)
+                    times = _by_wall_clock(_distinct(few, Stopwatch))
+                    yield [make_row(case, times) for case in few]
             else:
                 outcomes = self._measure(_distinct(cases, Contestant))
                 yield [make_row(case, outcomes) for case in cases]

@@ -22,7 +22,7 @@ class FrozenWeight(NamedTuple):
 
     values: Array
     scale: Array
-    index: Array | None
+    layer: Array | None  # its index in a stack
     block_scaled: bool
 
 

@@ -55,7 +55,8 @@ def _attach(block_scaled: bool, out: Array, x: Array, bias: Array, weight: Any) 
 def _attach_jvp(block_scaled: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     out, x, _, weight = primals
     _, x_tangent, bias_tangent, _ = tangents  # whatever else has a tangent has refused already
-    aval, terms = jax.typeof(out), []
+    aval = jax.typeof(out)
+    terms: list[Array] = []
     if not isinstance(x_tangent, SymbolicZero | None):
         options = WideOptions(out.dtype.name, block_scaled, weight["b"].shape[-1] - x.shape[-1])
         terms += run(WIDE_PRODUCT, options, x=x_tangent, **weight)
@@ -77,5 +78,5 @@ def straight_through(
 ) -> Array:
     if not any(isinstance(array, jax.core.Tracer) for array in (x, bias)):
         return out
-    arrays = {"b": weight.values, "b_scale": weight.scale, "index": weight.index}
+    arrays = {"b": weight.values, "b_scale": weight.scale, "index": weight.layer}
     return _attach(weight.block_scaled, out, x, bias, arrays)

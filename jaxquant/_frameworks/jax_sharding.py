@@ -140,7 +140,7 @@ def _found_cuts(array: Any, mesh: Mesh) -> Cuts:
     """Reads XLA's sharding from how a shard moves with one step along each mesh axis."""
     sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
     if not sharding.is_tiled():
-        return ((),) * array.ndim
+        return tuple(() for _ in array.shape)
     tiles = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
     moves = {
         name: np.argwhere(tiles == math.prod(mesh.axis_sizes[position + 1 :]))[0]
@@ -174,7 +174,8 @@ def over_automatic_axes(
     run: Run, call: Call, avals: Sequence[Any], whole: Function, context: Any
 ) -> Function:
     """`whole` is the same call on one device, and `context` is the lowering's axis context."""
-    outer, within = None, ()
+    outer = None
+    within: MeshAxes = ()
     if isinstance(context, mlir.SPMDAxisContext):
         outer = Mesh(context.mesh.devices, context.mesh.axis_names)
         within = tuple(name for name in outer.axis_names if name not in context.manual_axes)

@@ -28,10 +28,11 @@ def _pick(table: Tensor, index: Tensor | None) -> Tensor:
 
 
 def _widen(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
-    values, scale = _pick(weight.values, weight.index), _pick(weight.scale, weight.index)
+    values, scale = _pick(weight.values, weight.layer), _pick(weight.scale, weight.layer)
     group = WEIGHT_BLOCK if weight.block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
-    wide: Tensor
-    (wide,) = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, dtype_name(dtype), *group)
+    wide: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, dtype_name(dtype), *group)[
+        0
+    ]
     return wide
 
 

@@ -38,7 +38,7 @@ class _Replay(NamedTuple):
 _REPLAYS: dict[Hashable, _Replay | None] = {}
 
 
-def _describe(value: Any, tensors: list[Tensor]) -> Hashable:
+def _describe(value: Any, tensors: list[Tensor]) -> Any:
     """All that the usual path looks at. Raises `TypeError` for what only that path can take."""
     kind = type(value)
     if kind in _PLAIN:
