@@ -96,6 +96,13 @@ def test_bad_argument(on, change, error, message):
         jq.dot_general(**good | change)
 
 
+@pytest.mark.parametrize(("first", "second"), [(0, 1), (1, 0), (1, 1)])
+def test_second_derivative_in_rhs_is_an_error_and_not_zero(on, first, second):
+    gradient = jax.grad(lambda *operands: jq.dot_general(*operands, MATMUL).sum(), first)
+    with pytest.raises(TypeError, match="no gradient"):
+        jax.jacfwd(gradient, second)(*on.put([data.floats((4, 4), "float32")] * 2))
+
+
 def test_flax_linen_layers(on):
     linen = pytest.importorskip("flax.linen")
     x = on.put(data.floats((2, 5, 32), "float32"))

@@ -127,6 +127,22 @@ def test_stack_sharded_for_storage_is_gathered_one_layer_at_a_time_both_ways(mes
     assert_close(got, jax.grad(loss)(x, stack))
 
 
+def test_float_weight_takes_the_same_layouts(mesh):
+    x, w, bias = (data.floats(shape, "float32") for shape in ((M, K), (N, K), (N,)))
+    for k, w_spec in ((None, ("model",)), ("model", (None, "model")), (None, ("data",))):
+        arguments = shard(mesh, x, "data", k), shard(mesh, w, *w_spec), shard(mesh, bias, w_spec[0])
+        assert_close(run(mesh, jq.linear, *arguments)[0], jq.linear(x, w, bias))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_mesh_axis_of_one_device_leaves_linear_one_call(kind):
+    mesh = jax.make_mesh((8, 1), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+    x, w, _ = layer("fp8")
+    arguments = shard(mesh, x, "data", "model"), shard(mesh, w, None, "model")
+    compiled = jax.jit(jq.linear).lower(*arguments).compile()
+    assert (hlo.kernels(compiled), hlo.collectives(compiled)) == (["linear"], [])
+
+
 def test_sharded_experts_stay_where_they_are(mesh):
     x, experts = data.floats((8, M, 64)), CPU.put(data.operand((8, 32, 64), "fp8"))
     arguments = shard(mesh, x, "model", "data"), shard(mesh, experts, "model")

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._frameworks import jax_gradients, jax_primitives
+from jaxquant._frameworks import jax_gradients, jax_primitives, jax_sharding
 from jaxquant._frameworks.base import Framework, FrozenWeight
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array, Shape
@@ -66,11 +66,16 @@ class Jax(Framework):
             w = jax.lax.dynamic_index_in_dim(w, index, keepdims=False, allow_negative_indices=False)
         if x.dtype != w.dtype:
             x, w = self.astype(x, "float32"), self.astype(w, "float32")
-        if bias is None and x.dtype == out_dtype:
-            return jnp.inner(x, w)
-        out = jnp.inner(x, w, preferred_element_type="float32")
+        sharding = jax_sharding.float_product_sharding(x, w)
+        out = jax.lax.dot_general(
+            x,
+            w,
+            (((x.ndim - 1,), (1,)), ((), ())),
+            preferred_element_type=None if bias is None and x.dtype == out_dtype else "float32",
+            out_sharding=sharding,
+        )
         if bias is not None:
-            out += jnp.broadcast_to(self.astype(bias, "float32"), out.shape)
+            out += jnp.broadcast_to(self.astype(bias, "float32"), out.shape, out_sharding=sharding)
         return out.astype(out_dtype)
 
 

@@ -21,6 +21,7 @@ from jaxquant._frameworks.jax_axes import (
     axes_of,
     cuts_of,
     make_plan,
+    numbered,
 )
 from jaxquant._frameworks.jax_call import Call, Run
 from jaxquant._frameworks.jax_kernels import TARGETS
@@ -41,11 +42,15 @@ def _as_spec(cuts: Cuts) -> jax.P:
     return jax.P(*(cut or None for cut in cuts))
 
 
+def _of_several_devices(mesh_axes: MeshAxes, mesh: Any) -> MeshAxes:
+    return tuple(name for name in mesh_axes if mesh.shape[name] > 1)
+
+
 def _storage_cuts(found: Cuts, needed: Cuts, shape: Sequence[int], mesh: Any) -> Cuts:
     """The further cuts that a weight comes with, where gathering them gives the shard it needs."""
     taken = {name for cut in needed for name in cut}
     return tuple(
-        own[len(cut) :]
+        _of_several_devices(own[len(cut) :], mesh)
         if own[: len(cut)] == cut
         and taken.isdisjoint(own[len(cut) :])
         and size % math.prod(mesh.shape[name] for name in own) == 0
@@ -77,7 +82,7 @@ def _partition(
     """
     axes = axes_of(call, arrays)
     plan = make_plan(axes, [array.shape for array in arrays], found, wanted, mesh.shape)
-    across = _across(call, axes, plan)
+    across = _of_several_devices(_across(call, axes, plan), mesh)
     if within and len(across) == len(mesh.shape):
         across = within
     elif within:
@@ -105,6 +110,18 @@ def _typed_cuts(aval: Any) -> Cuts:
         raise ValueError(f"jaxquant takes no unreduced array, got {aval}: reshard it first")
     cuts = (spec[axis] if axis < len(spec) else None for axis in range(aval.ndim))
     return tuple(() if cut is None else cut if isinstance(cut, tuple) else (cut,) for cut in cuts)
+
+
+def float_product_sharding(x: Array, w: Array) -> NamedSharding | None:
+    """With explicit axes, how an 8-bit product of these operands would be cut."""
+    avals = [jax.typeof(x), jax.typeof(w)]
+    mesh = next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return None
+    rows = numbered(x.ndim - 1)
+    axes = Axes({"x": (*rows, "k"), "b": ("n", "k")}, [(*rows, "n")], {})
+    plan = make_plan(axes, [x.shape, w.shape], [_typed_cuts(a) for a in avals], (), mesh.shape)
+    return NamedSharding(mesh, _as_spec(cuts_of(axes.results[0], plan)))
 
 
 def explicit_partition(run: Run, call: Call, avals: Sequence[Any], mesh: Any) -> Partition:
