@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.jax_adapter import JAX
-from jaxquant._frameworks.jax_gradients import explicit_sharding
+from jaxquant._frameworks.jax_sharding import explicit_sharding
 from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, WEIGHT_BLOCK
 from jaxquant._linear import linear
 from jaxquant._quantize import dequantize, quantize

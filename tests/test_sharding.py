@@ -222,6 +222,13 @@ def test_gradients_of_a_tensor_parallel_mlp_gather_nothing(kind):
         assert_close(gradient, expected)
 
 
+def test_gradient_of_a_bias_sharded_for_storage(mesh):
+    whole, sharded = mlp_arguments(mesh)
+    gradient = jax.grad(lambda *arguments: jnp.square(mlp(*arguments)).sum(), 3)
+    got, _ = run(mesh, gradient, *sharded[:3], shard(mesh, whole[3], "data"))
+    assert_close(got, gradient(*whole))
+
+
 def test_eagerly_and_with_no_current_mesh(mesh):
     whole, sharded = mlp_arguments(mesh)
     assert_close(mlp(*sharded), mlp(*whole))

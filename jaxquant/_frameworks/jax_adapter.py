@@ -75,7 +75,7 @@ class Jax(Framework):
             out_sharding=sharding,
         )
         if bias is not None:
-            out += jnp.broadcast_to(self.astype(bias, "float32"), out.shape, out_sharding=sharding)
+            out += jax_sharding.bias_rows(bias, out)
         return out.astype(out_dtype)
 
 

@@ -12,12 +12,9 @@ from jax.interpreters import ad
 from jaxquant._frameworks.base import NO_GRADIENT_MESSAGE, FrozenWeight
 from jaxquant._frameworks.jax_call import Call
 from jaxquant._frameworks.jax_primitives import PRIMITIVES, bind, run, vary_alike
+from jaxquant._frameworks.jax_sharding import bias_rows, explicit_sharding
 from jaxquant._frameworks.jax_wide import WIDE_PRODUCT, WideOptions
 from jaxquant._types import Array
-
-
-def explicit_sharding(aval: Any) -> Any:
-    return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
 def _shard_like(array: Array, aval: Any) -> Array:
@@ -61,10 +58,7 @@ def _attach_jvp(block_scaled: bool, primals: Any, tangents: Any) -> tuple[Array,
         options = WideOptions(out.dtype.name, block_scaled, weight["b"].shape[-1] - x.shape[-1])
         terms += run(WIDE_PRODUCT, options, x=x_tangent, **weight)
     if not isinstance(bias_tangent, SymbolicZero | None):
-        # Through float32, in which the transpose then sums the rows.
-        wide = bias_tangent.astype("float32")
-        rows = jnp.broadcast_to(wide, out.shape, out_sharding=explicit_sharding(aval))
-        terms.append(rows.astype(out.dtype))
+        terms.append(bias_rows(bias_tangent, out).astype(out.dtype))
     terms = [vary_alike(_shard_like(term, aval), out)[0] for term in terms]
     tangent = functools.reduce(jnp.add, terms) if terms else tangents[0]
     return _attach(block_scaled, *primals), tangent

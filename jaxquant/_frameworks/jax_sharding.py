@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
@@ -110,6 +111,18 @@ def _typed_cuts(aval: Any) -> Cuts:
         raise ValueError(f"jaxquant takes no unreduced array, got {aval}: reshard it first")
     cuts = (spec[axis] if axis < len(spec) else None for axis in range(aval.ndim))
     return tuple(() if cut is None else cut if isinstance(cut, tuple) else (cut,) for cut in cuts)
+
+
+def explicit_sharding(aval: Any) -> Any:
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def bias_rows(bias: Array, out: Array) -> Array:
+    """`bias` in float32, in the shape and the explicit sharding of `out`."""
+    bias, sharding = jnp.asarray(bias, "float32"), explicit_sharding(jax.typeof(out))
+    if sharding is not None:
+        bias = jax.sharding.reshard(bias, sharding.update(spec=jax.P(sharding.spec[-1])))
+    return jnp.broadcast_to(bias, out.shape, out_sharding=sharding)
 
 
 def float_product_sharding(x: Array, w: Array) -> NamedSharding | None:
