@@ -104,13 +104,6 @@ def _on_one_device(call: Call, platform: str | None) -> Callable[..., list[Array
     return run_wide
 
 
-def _is_partitioned_by_xla(context: Any) -> bool:
-    if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape
-        return any(sizes[name] > 1 for name in sizes if name not in context.manual_axes)
-    return bool(context.num_devices > 1)
-
-
 def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
     """`platform` is `None` for those with no kernels, where XLA partitions jax.numpy itself."""
     mesh = _mesh_of(ctx.avals_in)
@@ -122,7 +115,7 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
         avals = [
             new.update(sharding=old.sharding) for new, old in zip(avals, ctx.avals_in, strict=True)
         ]
-    elif platform and _is_partitioned_by_xla(context):
+    elif platform and jax_sharding.is_partitioned_by_xla(context):
         if ctx.module_context.lowering_parameters.for_export:
             raise ValueError(_NO_EXPORT_MESSAGE)
         function = jax_sharding.over_automatic_axes(run, call, avals, function, context)

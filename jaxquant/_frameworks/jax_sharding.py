@@ -200,6 +200,19 @@ def _sharding_rule(axes: Axes) -> SdyShardingRule:
     return SdyShardingRule(inputs, results, reduction_factors=tuple(sorted(summed)))
 
 
+def _left_to_xla(context: Any) -> MeshAxes:
+    """Under `shard_map`. jax 0.10.0's context knows only the innermost one's axes."""
+    manual = {*context.manual_axes, *jax.sharding.get_abstract_mesh().manual_axes}
+    return _of_several_devices(
+        tuple(n for n in context.mesh.shape if n not in manual), context.mesh
+    )
+
+
+def is_partitioned_by_xla(context: Any) -> bool:
+    under_shard_map = isinstance(context, mlir.SPMDAxisContext)
+    return bool(_left_to_xla(context) if under_shard_map else context.num_devices > 1)
+
+
 def over_automatic_axes(
     run: Run, call: Call, avals: Sequence[Any], whole: Function, context: Any
 ) -> Function:
@@ -208,7 +221,7 @@ def over_automatic_axes(
     within: MeshAxes = ()
     if isinstance(context, mlir.SPMDAxisContext):
         outer = Mesh(context.mesh.devices, context.mesh.axis_names)
-        within = tuple(name for name in outer.axis_names if name not in context.manual_axes)
+        within = _left_to_xla(context)
         mesh = _finest_mesh(list(outer.devices.flat), [outer.shape[name] for name in within])
     else:
         sizes = context.abstract_mesh.axis_sizes if context.abstract_mesh else ()
