@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jaxquant LANGUAGES CXX)
 
 set(JAXQUANT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to look for nvcc")
+option(JAXQUANT_SANITIZE "Build with AddressSanitizer and UBSan; see scripts/sanitize" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,18 +22,20 @@ function(find_package_headers variable package folder)
   set(${variable} "${root}/${folder}" PARENT_SCOPE)
 endfunction()
 
+if(JAXQUANT_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
+  add_compile_definitions(JQ_SANITIZE=1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_subdirectory(csrc/cpu)
 add_library(jaxquant_host STATIC
-  csrc/cpu/matmul.cc
-  csrc/cpu/quantize.cc
-  csrc/cpu/weights.cc
   csrc/ops/checks.cc
   csrc/ops/matmul.cc
   csrc/ops/quantize.cc
   csrc/ops/weights.cc)
 target_include_directories(jaxquant_host PUBLIC csrc)
-# A contracted multiply-add would round differently from the rules in docs/numerics.md.
-target_compile_options(jaxquant_host PRIVATE
-  -Wall -ffp-contract=off -fno-trapping-math -fno-math-errno -fopenmp-simd)
+target_compile_options(jaxquant_host PRIVATE -Wall)
 
 find_package_headers(XLA_HEADERS jaxlib include)
 find_package_headers(DLPACK_HEADERS tvm_ffi include)
@@ -41,7 +44,8 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE
   csrc/bindings/module.cc
   csrc/bindings/xla.cc)
 target_include_directories(_core SYSTEM PRIVATE "${XLA_HEADERS}" "${DLPACK_HEADERS}")
-target_link_libraries(_core PRIVATE jaxquant_host)
+target_link_libraries(_core PRIVATE jaxquant_host jaxquant_cpu)
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")  # for oneDNN
 install(TARGETS _core LIBRARY DESTINATION jaxquant)
 
 if(JAXQUANT_CUDA AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})

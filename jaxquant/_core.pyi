@@ -10,6 +10,12 @@ def xla_handlers() -> dict[str, dict[str, Any]]:
     """Operation name -> XLA platform -> handler capsule."""
 
 def cpu_kernels() -> str: ...
+def cpu_levels() -> list[str]:
+    """The values of JAXQUANT_CPU_LEVEL up to the one in use, which is the last."""
+
+def cached_onednn_primitives() -> int:
+    """Only a build with oneDNN has this function."""
+
 def cuda_devices() -> list[tuple[str, int, int, str]]:
     """The name, compute capability (90 for 9.0), multiprocessors and kernels of each GPU."""
 

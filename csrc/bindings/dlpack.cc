@@ -97,7 +97,7 @@ class Bridge {
 
   static Status run_on_cpu(const Operation& operation, const Call& call) {
     const nb::gil_scoped_release released;
-    return jq::run(operation, call, cpu::CpuBackend());
+    return jq::run(operation, call, cpu::CpuBackend(cpu::Threading::kOpenMp));
   }
 
   Status run_on_gpu([[maybe_unused]] const Operation& operation, [[maybe_unused]] const Call& call,

@@ -1,8 +1,10 @@
 // jaxquant._core. Its Python types are in jaxquant/_core.pyi.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
-#include "cpu/backend.h"
+#include "cpu/level.h"
+#include "cpu/matmul/onednn.h"
 #include "cuda/backend.h"
 
 namespace jq {
@@ -50,6 +52,10 @@ NB_MODULE(_core, module) {
   jq::bind_xla(module);
   jq::bind_dlpack(module);
   module.def("cpu_kernels", jq::cpu::describe);
+  module.def("cpu_levels", jq::cpu::level_names);
+#if JQ_WITH_ONEDNN
+  module.def("cached_onednn_primitives", jq::cpu::onednn::cached);
+#endif
   module.def("cuda_devices", jq::cuda_devices);
 #if JQ_WITH_CUDA
   module.attr("cuda_version") = JQ_CUDA_VERSION;

@@ -111,6 +111,10 @@ inline constexpr int kScaleBlock = 128;           // the side of a block with on
 inline constexpr int kOperandAlignment = 16;      // of the rows that tensor cores are fed from
 inline constexpr int64_t kMaxInt8Depth = 131071;  // 128 * 128 * K must fit in an int32
 
+// A weight that is packed for the CPU is padded to multiples of these; see cpu/panels.h.
+inline constexpr int kPanelWidth = 64;
+inline constexpr int kPanelDepthMultiple = 64;
+
 // out[m, n] = (a[m, :] . b[n, :] - a_zero_point[m] * b_sums[n]) * a_scale[m] * b_scale[n] + bias[n]
 struct MatmulParams {
   int64_t m, n, k;

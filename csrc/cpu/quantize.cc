@@ -1,137 +1,178 @@
+// Shares a quantisation among threads. A band is the rows that have one row of scales in common.
+#include <algorithm>
 #include <vector>
 
 #include "cpu/backend.h"
-#include "cpu/formats.h"
+#include "cpu/row_source.h"
+#include "cpu/scratch.h"
 
 namespace jq::cpu {
 namespace {
 
-void silu_mul(const QuantizeParams& p, int64_t row, std::vector<float>& values) {
-  for (int64_t i = 0; i < p.columns; ++i) {
-    const float gate = values[i];
-    const float silu = round_to(p.x.dtype, gate / (1.0f + float(std::exp(-double(gate)))));
-    values[i] = round_to(p.x.dtype, silu * load_float(p.second, row, i));
-  }
+constexpr int64_t kTaskSize = 1 << 15;  // elements
+
+struct Piece {
+  int64_t first_row, end_row, begin, end;
+};
+
+// What one thread works with.
+struct alignas(64) Member {
+  RowSource source;
+  Ranges ranges;
+  Scalers scalers;
+};
+
+double nanoseconds(const QuantizeParams& p) {
+  const double each = p.producer != Producer::kPlain || p.transposed ? 0.7
+                      : is_fp8(p.rule)                               ? 0.3
+                                                                     : 0.2;
+  return each * p.rows * p.columns + 10.0 * p.grouping.count;
 }
 
-void add_residual(const QuantizeParams& p, int64_t row, std::vector<float>& values) {
-  for (int64_t i = 0; i < p.columns; ++i) {
-    values[i] = round_to(p.x.dtype, values[i] + load_float(p.second, row, i));
-    store_float(p.sum, row, i, values[i]);
-  }
-}
-
-void rms_norm(const QuantizeParams& p, std::vector<float>& values) {
-  double squares = 0;
-  for (const float value : values) squares += value * value;
-  const float inverse_rms = 1.0f / std::sqrt(float(squares) / float(p.columns) + p.eps);
-  for (int64_t i = 0; i < p.columns; ++i) {
-    const float normed = round_to(p.x.dtype, values[i] * inverse_rms);
-    values[i] = round_to(p.x.dtype, normed * load_float(p.weight.data, p.weight.dtype, i));
-  }
-}
-
-void produce_row(const QuantizeParams& p, int64_t row, std::vector<float>& values) {
-  for (int64_t i = 0; i < p.columns; ++i) {
-    values[i] = p.transposed ? load_float(p.x, i, row) : load_float(p.x, row, i);
-  }
-  if (p.producer == Producer::kSiluMul) silu_mul(p, row, values);
-  if (p.producer == Producer::kAddRmsNorm) add_residual(p, row, values);
-  if (p.producer == Producer::kRmsNorm || p.producer == Producer::kAddRmsNorm) rms_norm(p, values);
-}
-
-void widen(Range& range, float value) {
-  if (value > range.high || std::isnan(value)) range.high = value;
-  if (value < range.low) range.low = value;
-}
-
-uint8_t encode(Rule rule, Scaler scaler, float value) {
-  if (scaler.gives_zeros()) return 0;
-  const float scaled = divides(rule) ? value / scaler.scale : value * scaler.multiplier;
-  if (is_fp8(rule)) return to_fp8(scaled);
-  const double code = double(std::isnan(scaled) ? 0.0f : std::rint(scaled)) + scaler.zero_point;
-  return uint8_t(int8_t(std::clamp(code, -128.0, 127.0)));
-}
-
-// Quantises the rows that share one row of scales.
-class BandQuantizer {
+class Quantizer {
  public:
-  explicit BandQuantizer(const QuantizeParams& params)
+  Quantizer(const QuantizeParams& params, Threading threading)
       : p_(params),
-        values_(params.columns),
-        ranges_(params.grouping.groups_across),
-        scalers_(params.grouping.groups_across) {}
+        kernels_(kernels()),
+        team_(threading, nanoseconds(params)),
+        groups_(params.grouping.groups_across),
+        norm_weight_(normalises(params.producer) ? params.columns * sizeof(float) : 0),
+        rows_(RowSource::buffer_bytes(params), team_.size()),
+        tables_(groups_ * sizeof(float), kTables * team_.size()) {
+    if (normalises(p_.producer)) {
+      kernels_.to_float32(p_.weight.data, p_.weight.dtype, p_.columns, norm_weight_.part<float>());
+    }
+    members_.reserve(team_.size());
+    for (int i = 0; i < team_.size(); ++i) {
+      const auto table = [&](int which) { return tables_.part<float>(kTables * i + which); };
+      members_.push_back({RowSource(p_, norm_weight_.part<float>(), rows_.part(i)),
+                          {table(0), table(1)},
+                          {table(2), table(3), tables_.part<int32_t>(kTables * i + 4)}});
+    }
+  }
 
-  void run(int64_t begin, int64_t end, int64_t first_group) {
-    if (p_.measures()) measure(begin, end);
-    for (size_t i = 0; i < scalers_.size(); ++i) {
-      scalers_[i] = p_.measures() ? dynamic_scaler(p_.rule, ranges_[i], p_.amax_bounds())
-                                  : p_.known_scaler(first_group + i);
-      if (!is_static(p_.rule)) p_.store_scaler(first_group + i, scalers_[i]);
+  void run() {
+    const int64_t bands = p_.grouping.count / groups_;
+    const int64_t band_size = p_.grouping.group_rows * p_.columns;
+    if (team_.size() > 1 && bands < 2 * team_.size() && band_size >= 8 * kTaskSize) {
+      for (int64_t band = 0; band < bands; ++band) share_band(band);
+      return;
     }
-    const bool row_in_hand = p_.measures() && end - begin == 1;
-    for (int64_t row = begin; row < end; ++row) {
-      if (!row_in_hand) produce_row(p_, row, values_);
-      uint8_t* codes = p_.codes.row<uint8_t>(row);
-      for_each_column([&](int64_t group, int64_t column) {
-        codes[column] = encode(p_.rule, scalers_[group], values_[column]);
-      });
+    int64_t per_task = std::min(ceil_div(kTaskSize, band_size + 16),
+                                ceil_div<int64_t>(bands, team_.size()));
+    if (p_.transposed && p_.grouping.group_rows == 1) {
+      per_task = round_up(per_task, RowSource::kTransposedRows);
     }
+    team_.run(ceil_div(bands, per_task), [&](int64_t task, int member) {
+      for (int64_t band = task * per_task; band < std::min(bands, (task + 1) * per_task); ++band) {
+        do_band(band, members_[member]);
+      }
+    });
   }
 
  private:
-  template <class Visit>
-  void for_each_column(Visit visit) const {
-    const int64_t width = p_.grouping.group_columns;
-    for (int64_t group = 0; group < p_.grouping.groups_across; ++group) {
-      const int64_t end = std::min(p_.columns, (group + 1) * width);
-      for (int64_t column = group * width; column < end; ++column) visit(group, column);
+  static constexpr int kTables = 5;  // those of `Ranges` and `Scalers`
+
+  Piece whole(int64_t band) const {
+    const Grouping& g = p_.grouping;
+    if (g.group_rows == 1) return {band, std::min(band + 1, p_.rows), 0, p_.columns};
+    const int64_t matrix_begin = band / g.groups_down * g.matrix_rows;
+    const int64_t begin = matrix_begin + band % g.groups_down * g.group_rows;
+    const int64_t end = std::min({begin + g.group_rows, matrix_begin + g.matrix_rows, p_.rows});
+    return {begin, end, 0, p_.columns};
+  }
+
+  void do_band(int64_t band, Member& member) {
+    const Piece piece = whole(band);
+    if (p_.measures()) {
+      clear(member.ranges);
+      measure(piece, member);
+    }
+    make_scalers(band, member);
+    encode(piece, member, member.scalers);
+  }
+
+  // For a band that is too much of the whole to leave to one thread.
+  void share_band(int64_t band) {
+    const Piece all = whole(band);
+    const int64_t width = RowSource::splits_rows(p_) ? std::min(p_.columns, kTaskSize) : p_.columns;
+    const int64_t height = p_.transposed ? RowSource::kTransposedRows : ceil_div(kTaskSize, width);
+    const int64_t across = ceil_div(p_.columns, width);
+    const int64_t tasks = ceil_div(all.end_row - all.first_row, height) * across;
+    const auto piece = [&](int64_t task) -> Piece {
+      const int64_t row = all.first_row + task / across * height, begin = task % across * width;
+      return {row, std::min(row + height, all.end_row), begin, std::min(begin + width, p_.columns)};
+    };
+
+    if (p_.measures()) {
+      for (const Member& member : members_) clear(member.ranges);
+      team_.run(tasks, [&](int64_t task, int member) { measure(piece(task), members_[member]); });
+    }
+    team_.run(1, [&](int64_t, int) {  // for the arithmetic that a task gets
+      if (p_.measures()) merge_ranges();
+      make_scalers(band, members_[0]);
+    });
+    team_.run(tasks, [&](int64_t task, int member) {
+      encode(piece(task), members_[member], members_[0].scalers);
+    });
+  }
+
+  void clear(Ranges ranges) const {
+    std::fill_n(ranges.low, groups_, empty_range().low);
+    std::fill_n(ranges.high, groups_, empty_range().high);
+  }
+
+  void merge_ranges() {
+    const Ranges merged = members_[0].ranges;
+    for (const Member& member : members_) {
+      for (int64_t i = 0; i < groups_; ++i) {
+        const float low = member.ranges.low[i], high = member.ranges.high[i];
+        if (low < merged.low[i]) merged.low[i] = low;
+        if (high > merged.high[i] || std::isnan(high)) merged.high[i] = high;
+      }
     }
   }
 
-  void measure(int64_t begin, int64_t end) {
-    std::ranges::fill(ranges_, empty_range());
-    const bool symmetric = !has_zero_point(p_.rule);
-    for (int64_t row = begin; row < end; ++row) {
-      produce_row(p_, row, values_);
-      for_each_column([&](int64_t group, int64_t column) {
-        widen(ranges_[group], symmetric ? std::abs(values_[column]) : values_[column]);
-      });
+  void measure(Piece piece, Member& member) const {
+    for (int64_t row = piece.first_row; row < piece.end_row; ++row) {
+      kernels_.measure(member.source.get(row, piece.begin, piece.end), p_.rule, member.ranges);
+    }
+  }
+
+  void make_scalers(int64_t band, Member& member) const {
+    for (int64_t i = 0; i < groups_; ++i) {
+      const int64_t group = band * groups_ + i;
+      const Scaler scaler =
+          p_.measures() ? dynamic_scaler(p_.rule, {member.ranges.low[i], member.ranges.high[i]},
+                                         p_.amax_bounds())
+                        : p_.known_scaler(group);
+      if (!is_static(p_.rule)) p_.store_scaler(group, scaler);
+      member.scalers.scale[i] = scaler.scale;
+      member.scalers.multiplier[i] = scaler.multiplier;
+      member.scalers.zero_point[i] = scaler.zero_point;
+    }
+  }
+
+  void encode(Piece piece, Member& member, Scalers scalers) const {
+    for (int64_t row = piece.first_row; row < piece.end_row; ++row) {
+      kernels_.encode(member.source.get(row, piece.begin, piece.end), p_.rule, scalers,
+                      p_.codes.row<int8_t>(row));
     }
   }
 
   const QuantizeParams& p_;
-  std::vector<float> values_;
-  std::vector<Range> ranges_;
-  std::vector<Scaler> scalers_;
+  const Kernels& kernels_;
+  const Team team_;
+  const int64_t groups_;  // in a band
+  const Scratch norm_weight_, rows_, tables_;
+  std::vector<Member> members_;
 };
 
 }  // namespace
 
-Status CpuBackend::quantize(const QuantizeParams& p) const {
-  const Grouping& g = p.grouping;
-  BandQuantizer quantizer(p);
-  for (int64_t band = 0; band < g.count / g.groups_across; ++band) {
-    const int64_t matrix_begin = band / g.groups_down * g.matrix_rows;
-    const int64_t begin = matrix_begin + band % g.groups_down * g.group_rows;
-    const int64_t end = std::min({begin + g.group_rows, matrix_begin + g.matrix_rows, p.rows});
-    quantizer.run(begin, end, band * g.groups_across);
-  }
-  return {};
-}
-
-Status CpuBackend::dequantize(const DequantizeParams& p) const {
-  for (int64_t row = 0; row < p.rows; ++row) {
-    const int64_t first_group = p.grouping.first_group_of_row(row);
-    const uint8_t* codes = p.codes.row<uint8_t>(row);
-    for (int64_t column = 0; column < p.columns; ++column) {
-      const int64_t group = first_group + p.grouping.group_of_column(column);
-      const int64_t zero_point = p.zero_point ? p.zero_point[group] : 0;
-      const float value = p.codes.dtype == DType::kFp8 ? from_fp8(codes[column])
-                                                       : float(int8_t(codes[column]) - zero_point);
-      store_float(p.out, row, column, value * p.scale[group]);
-    }
-  }
+Status CpuBackend::quantize(const QuantizeParams& params) const {
+  JQ_TRY(check_level());
+  Quantizer(params, threading_).run();
   return {};
 }
 

@@ -1,28 +1,36 @@
 #include <algorithm>
-#include <numeric>
 
 #include "cpu/backend.h"
+#include "cpu/level.h"
 
 namespace jq::cpu {
 
 Status CpuBackend::sum_rows(const SumRowsParams& p) const {
+  JQ_TRY(check_level());
+  constexpr int64_t kTaskBytes = 1 << 17;
   const int64_t offset = p.stack.read() * p.matrix_stride;
-  for (int64_t row = 0; row < p.rows; ++row) {
-    const int8_t* codes = p.codes.row<int8_t>(row) + offset;
-    p.sums[row] = int32_t(std::accumulate(codes, codes + p.columns, int64_t{0}));
-  }
+  const int64_t height = ceil_div(kTaskBytes, p.columns + 1);
+  const auto sum = kernels().sum;
+  const Team team(threading_, 0.05 * p.rows * p.columns);
+  team.run(ceil_div(p.rows, height), [&](int64_t task, int) {
+    for (int64_t row = task * height; row < std::min(p.rows, (task + 1) * height); ++row) {
+      p.sums[row] = sum(p.codes.row<int8_t>(row) + offset, p.columns);
+    }
+  });
   return {};
 }
 
 Status CpuBackend::transpose(const TransposeParams& p) const {
-  constexpr int64_t kBand = 64;  // rows whose cache lines stay in hand
-  for (int64_t begin = 0; begin < p.rows; begin += kBand) {
-    const int64_t end = std::min(p.rows, begin + kBand);
-    for (int64_t column = 0; column < p.columns; ++column) {
-      uint8_t* out = p.out.row<uint8_t>(column);
-      for (int64_t row = begin; row < end; ++row) out[row] = p.codes.row<uint8_t>(row)[column];
-    }
-  }
+  JQ_TRY(check_level());
+  constexpr int64_t kHeight = 64, kWidth = 1024;
+  const int64_t down = ceil_div(p.rows, kHeight);
+  const Team team(threading_, 0.3 * p.rows * p.columns);
+  team.run(down * ceil_div(p.columns, kWidth), [&](int64_t task, int) {
+    const int64_t row = task % down * kHeight, column = task / down * kWidth;
+    kernels().transpose(p.codes.row<std::byte>(row) + column, p.codes.stride,
+                        std::min(kHeight, p.rows - row), std::min(kWidth, p.columns - column), 1,
+                        p.out.row<std::byte>(column) + row, p.out.stride);
+  });
   return {};
 }
 

@@ -37,8 +37,32 @@ Status as_scratch(const char* name, const Operand& operand, int64_t rows, const 
   return {};
 }
 
-// Fills in the rest of `p`, whose `a`, `m` and `k` are set.
-Status read_product(const Operands& in, const Options& options, MatmulParams& p) {
+Status read_rows(const Operands& in, MatmulParams& p) {
+  JQ_TRY(as_matrix("b", in.b, {p.a.dtype}, p.b));
+  JQ_REQUIRE(in.b->columns() >= p.k, "the rows of b are shorter than those of a");
+  JQ_TRY(as_stack(in.index, *in.b, p.stack, p.n));
+  p.b_matrix_stride = p.stack.size > 1 ? p.n * p.b.stride : 0;
+  return as_scratch("b_scratch", in.b_scratch, p.n, p, p.b_scratch);
+}
+
+// `b` is [panels, runs, the elements of a run], with a leading axis if it is a stack.
+Status read_panels(const Operands& in, const Options& options, MatmulParams& p) {
+  JQ_TRY(options.read("n", p.n));
+  JQ_REQUIRE(0 <= p.n && p.n <= kMaxExtent, "N is out of range");
+  const int64_t depth = round_up<int64_t>(p.k, kPanelDepthMultiple);
+  const int64_t matrices = in.index ? in.b->size_from_end(3) : 1;
+  JQ_REQUIRE(matrices > 0, "index has no matrix to pick: the stack is empty");
+  p.b_matrix_stride = round_up<int64_t>(p.n, kPanelWidth) * depth;
+  JQ_REQUIRE(in.b->size() / matrices == p.b_matrix_stride, "b was packed for another N or K");
+  JQ_TRY(check_dense("b", in.b, {in.b->dtype}, matrices * p.b_matrix_stride));
+  p.b = {in.b->data, depth, in.b->dtype};
+  if (!in.index) return {};
+  JQ_TRY(check_dense("index", in.index, {DType::kInt32, DType::kInt64}, 1));
+  p.stack = {in.index->data, in.index->dtype, matrices};
+  return {};
+}
+
+Status read_scales(const Operands& in, const Options& options, MatmulParams& p) {
   int64_t block_scaled, fast_accum;
   JQ_TRY(options.read("block_scaled", block_scaled));
   JQ_TRY(options.read("fast_accum", fast_accum));
@@ -48,12 +72,6 @@ Status read_product(const Operands& in, const Options& options, MatmulParams& p)
   JQ_REQUIRE(!int8 || p.k <= kMaxInt8Depth, "K is past the int8 limit of 131071");
   JQ_REQUIRE(!int8 || !p.block_scaled, "block scales need fp8");
 
-  JQ_TRY(as_matrix("b", in.b, {p.a.dtype}, p.b));
-  JQ_REQUIRE(in.b->columns() >= p.k, "the rows of b are shorter than those of a");
-  JQ_TRY(as_stack(in.index, *in.b, p.stack, p.n));
-  p.b_matrix_stride = p.stack.size > 1 ? p.n * p.b.stride : 0;
-  JQ_TRY(as_scratch("b_scratch", in.b_scratch, p.n, p, p.b_scratch));
-
   const int64_t b_scale_rows = p.block_scaled ? ceil_div<int64_t>(p.n, kScaleBlock) : p.n;
   JQ_TRY(as_table("a_scale", in.a_scale, false, p.m, p, p.a_scale));
   JQ_TRY(as_table("b_scale", in.b_scale, true, b_scale_rows, p, p.b_scale));
@@ -62,8 +80,19 @@ Status read_product(const Operands& in, const Options& options, MatmulParams& p)
     JQ_TRY(as_table("a_zero_point", in.a_zero_point, false, p.m, p, p.a_zero_point));
     JQ_TRY(as_table("b_sums", in.b_sums, true, p.n, p, p.b_sums));
   }
+  return {};
+}
+
+Status read_bias_and_out(const Operands& in, MatmulParams& p) {
   JQ_TRY(as_optional_vector("bias", in.bias, p.n, p.bias));
   return as_matrix("out", in.out, kFloats, p.m, p.n, p.out);
+}
+
+// Fills in the rest of `p`, whose `a`, `m` and `k` are set.
+Status read_product(const Operands& in, const Options& options, MatmulParams& p) {
+  JQ_TRY(read_rows(in, p));
+  JQ_TRY(read_scales(in, options, p));
+  return read_bias_and_out(in, p);
 }
 
 // Quantises `x` into the product's `a`, per row or per 128 columns.
@@ -129,6 +158,44 @@ Status linear(const Call& call, const Backend& backend) {
   if (quantizer.grouping.count) JQ_TRY(backend.quantize(quantizer));
   p.b_is_ready = quantizer.grouping.count > 0;
   return backend.matmul(p, plan);
+}
+
+// `scaled_matmul`, `linear` or a float product, by the dtypes of `a` and `b`.
+Status panel_matmul(const Call& call, const Backend& backend) {
+  const auto& o = call.operands;
+  const auto& [a, codes, codes_scale] = std::tie(o[0], o[9], o[10]);
+  Operands in = {o[1], o[2], o[3], o[4], o[5], o[6], o[7], o[8]};
+
+  MatmulParams p{};
+  Matrix given;
+  int64_t cache_size;
+  JQ_TRY(call.options.read("cache_size", cache_size));
+  JQ_REQUIRE(cache_size > 0, "cache_size must be positive");
+  JQ_REQUIRE(in.b, "b is missing");
+  const DType weight = in.b->dtype;
+  const bool scaled = weight == DType::kInt8 || weight == DType::kFp8;
+  if (!scaled) JQ_TRY(check_dense("b", in.b, kFloats, in.b->size()));
+  const bool quantises = scaled && !in.a_scale;
+  JQ_TRY(scaled && !quantises ? as_matrix("a", a, {weight}, given)
+                              : as_matrix("a", a, kFloats, given));
+  p.a = given;
+  p.m = a->rows();
+  p.k = a->columns();
+  if (quantises) {
+    JQ_TRY(as_matrix("codes", codes, {weight}, p.m, p.k, p.a));
+    JQ_REQUIRE(codes_scale && codes_scale->rows() == p.m, "the scale must have a row for each of a");
+    in.a_scale = codes_scale;
+  }
+  JQ_TRY(read_panels(in, call.options, p));
+  if (scaled) JQ_TRY(read_scales(in, call.options, p));
+  JQ_TRY(read_bias_and_out(in, p));
+  if (!p.m || !p.n) return {};
+
+  if (quantises) {
+    const QuantizeParams quantizer = activation_quantizer(given, p);
+    if (quantizer.grouping.count) JQ_TRY(backend.quantize(quantizer));
+  }
+  return backend.panel_matmul(p, cache_size);
 }
 
 }  // namespace jq

@@ -10,6 +10,7 @@ Status quantize(const Call& call, const Backend& backend);
 Status dequantize(const Call& call, const Backend& backend);
 Status scaled_matmul(const Call& call, const Backend& backend);
 Status linear(const Call& call, const Backend& backend);
+Status panel_matmul(const Call& call, const Backend& backend);
 Status sum_rows(const Call& call, const Backend& backend);
 Status transpose(const Call& call, const Backend& backend);
 
@@ -22,6 +23,7 @@ struct Operation {
 inline constexpr Operation kOperations[] = {
     {"quantize", 8, quantize}, {"dequantize", 3, dequantize}, {"scaled_matmul", 8, scaled_matmul},
     {"linear", 5, linear},     {"sum_rows", 2, sum_rows},     {"transpose", 1, transpose},
+    {"panel_matmul", 8, panel_matmul},
 };
 
 }  // namespace jq

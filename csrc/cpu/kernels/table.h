@@ -1,0 +1,33 @@
+// Gathers the kernels, for the vectors that the including file has defined.
+#pragma once
+
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/producers.h"
+#include "cpu/kernels/quantize.h"
+#include "cpu/kernels/weights.h"
+
+namespace jq::cpu {
+namespace {
+
+constexpr Kernels kTable = {
+    .to_float32 = to_float32,
+    .from_float32 = from_float32,
+    .transpose = transpose,
+    .sum = sum,
+    .silu_mul = silu_mul,
+    .add = add,
+    .rms_norm = rms_norm,
+    .measure = measure,
+    .encode = encode,
+    .decode = decode,
+    .prepare = prepare,
+    .multiply = multiply,
+    .widen = widen_slab,
+    .add_sums = add_sums,
+    .spread_nans = spread_nans,
+    .finish = finish,
+};
+
+}  // namespace
+}  // namespace jq::cpu

@@ -1,0 +1,84 @@
+// Transposes and row sums.
+#pragma once
+
+#include "cpu/kernels/formats.h"
+
+namespace jq::cpu {
+namespace {
+
+// Transposes the squares, 16 bytes wide, that lie side by side in one vector.
+template <int kSize>
+void transpose_squares(const std::byte* in, int64_t in_stride, std::byte* out, int64_t out_stride) {
+  constexpr int kSide = 16 / kSize, kRounds = std::countr_zero(unsigned{kSide});
+  Bytes rows[kSide], next[kSide];
+  JQ_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = read<Bytes>(in + i * in_stride);
+  JQ_UNROLL for (int round = 0; round < kRounds; ++round) {
+    JQ_UNROLL for (int i = 0; i < kSide / 2; ++i) {
+      interleave<kSize>(rows[i], rows[i + kSide / 2], next[2 * i], next[2 * i + 1]);
+    }
+    JQ_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = next[i];
+  }
+  JQ_UNROLL for (int i = 0; i < kSide; ++i) {
+    if constexpr (sizeof(Bytes) == 16) {
+      write(rows[i], out + i * out_stride);
+    } else {
+      write(low_half(Ushorts(rows[i])), out + i * out_stride);
+      write(high_half(Ushorts(rows[i])), out + (kSide + i) * out_stride);
+    }
+  }
+}
+
+// Goes down the rows one cache line wide, so that each line is used up while it is in hand.
+template <int kSize>
+JQ_KERNEL void transpose_matrix(const std::byte* in, int64_t in_stride, int64_t rows,
+                                int64_t columns, std::byte* out, int64_t out_stride) {
+  constexpr int kSide = 16 / kSize, kLine = 64 / kSize, kPrefetched = 256;
+  const auto from = [=](int64_t row, int64_t column) {
+    return in + row * in_stride + column * kSize;
+  };
+  const auto to = [=](int64_t row, int64_t column) {
+    return out + column * out_stride + row * kSize;
+  };
+  const int64_t whole_rows = rows / kSide * kSide, whole_columns = columns / kLine * kLine;
+  for (int64_t line = 0; line < whole_columns; line += kLine) {
+    for (int64_t row = 0; row < whole_rows; row += kSide) {
+      JQ_UNROLL for (int i = 0; i < kSide; ++i) prefetch(from(row + i, line), kPrefetched);
+      JQ_UNROLL for (int i = 0; i < kLine; i += sizeof(Bytes) / kSize) {
+        transpose_squares<kSize>(from(row, line + i), in_stride, to(row, line + i), out_stride);
+      }
+    }
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
+      memcpy(to(row, column), from(row, column), kSize);
+    }
+  }
+}
+
+void transpose(const std::byte* in, int64_t in_stride, int64_t rows, int64_t columns,
+               int element_size, std::byte* out, int64_t out_stride) {
+  const auto loop = element_size == 1   ? transpose_matrix<1>
+                    : element_size == 2 ? transpose_matrix<2>
+                                        : transpose_matrix<4>;
+  loop(in, in_stride, rows, columns, out, out_stride);
+}
+
+// Wraps around, as it does on a GPU.
+JQ_KERNEL int32_t sum(const int8_t* codes, int64_t count) {
+  constexpr int kLine = 64, kPrefetched = 2048;
+  Uints sums = {};
+  int64_t i = 0;
+  for (; i + kLine <= count; i += kLine) {
+    prefetch(codes + i, kPrefetched);
+    JQ_UNROLL for (int part = 0; part < kLine; part += sizeof(Bytes)) {
+      sums += Uints(sum_bytes(read<Bytes>(codes + i + part)));
+    }
+  }
+  uint32_t total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
+  for (; i < count; ++i) total += codes[i];
+  return int32_t(total);
+}
+
+}  // namespace
+}  // namespace jq::cpu

@@ -1,0 +1,39 @@
+// What multiplies one slab: the vector kernels, or oneDNN.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/kernels/kernels.h"
+
+namespace jq::cpu {
+
+// How a product is cut up. A task is one block of rows times one panel, done slab by slab.
+struct Blocking {
+  Form form;
+  int slab_depth;
+  int block_rows;
+  int stored_rows;  // of a prepared block, whose last rows are zeros
+};
+
+class Engine {
+ public:
+  explicit Engine(Blocking blocking) : blocking_(blocking) {}
+  virtual ~Engine() = default;
+
+  const Blocking& blocking() const { return blocking_; }
+
+  // Adds the slab's sums to its totals, which are zeros if it is the `first`.
+  virtual void multiply(const Slab& slab, bool first, int member) = 0;
+
+ private:
+  Blocking blocking_;
+};
+
+// Cuts M into equal blocks of at most `most` rows, and into enough to give each thread a task.
+inline int rows_per_block(const MatmulParams& p, int threads, int most, int multiple) {
+  const int64_t wanted = ceil_div<int64_t>(threads, ceil_div<int64_t>(p.n, kPanelWidth));
+  const int64_t blocks = std::max(wanted, ceil_div<int64_t>(p.m, most));
+  return int(std::min(p.m, round_up<int64_t>(ceil_div(p.m, blocks), multiple)));
+}
+
+}  // namespace jq::cpu

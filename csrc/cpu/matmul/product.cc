@@ -1,0 +1,197 @@
+// Cuts a product into tasks, feeds an engine with slabs, and finishes each task while it is in
+// cache. A weight that is not packed is packed slab by slab, so it gives the same bits.
+#include <cstring>
+#include <memory>
+
+#include "cpu/backend.h"
+#include "cpu/bytes.h"
+#include "cpu/level.h"
+#include "cpu/matmul/engine.h"
+#include "cpu/matmul/onednn.h"
+#include "cpu/scratch.h"
+
+namespace jq::cpu {
+namespace {
+
+constexpr int64_t kPreparedBytes = 32 << 20;  // of activations, at a time
+constexpr int64_t kDefaultCacheSize = 128;
+
+class VectorEngine final : public Engine {
+ public:
+  VectorEngine(Form form, int rows) : Engine({form, kVectorSlabDepth, rows, rows}) {}
+
+  void multiply(const Slab& slab, bool, int) override { kernels().multiply(slab); }
+};
+
+std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads,
+                                    [[maybe_unused]] int64_t cache_size) {
+#if JQ_WITH_ONEDNN
+  if (auto engine = onednn::make_engine(p, threads, cache_size)) return engine;
+#endif
+  const Form form = p.b.dtype == DType::kInt8 ? Form::kInt16Pairs : Form::kFloat32;
+  return std::make_unique<VectorEngine>(form, rows_per_block(p, threads, 192, 6));
+}
+
+double nanoseconds(const MatmulParams& p) {
+  const double each_product = level() == Level::kAmx ? 0.002 : 0.01;
+  return double(p.n) * p.k * size_of(p.b.dtype) * (0.06 + each_product * p.m) + 0.5 * p.m * p.n;
+}
+
+class Product {
+ public:
+  Product(const MatmulParams& params, bool packed, Threading threading, int64_t cache_size)
+      : p_(params),
+        kernels_(kernels()),
+        packed_(packed),
+        matrix_(params.stack.read()),
+        depth_(round_up<int64_t>(params.k, kPanelDepthMultiple)),
+        threading_(threading),
+        team_(threading, nanoseconds(params)),
+        engine_(make_engine(params, team_.size(), cache_size)),
+        cut_(engine_->blocking()),
+        block_bytes_(cut_.stored_rows * depth_ * size_of(cut_.form)),
+        blocks_at_once_(std::clamp<int64_t>(kPreparedBytes / (block_bytes_ + 1), 1, blocks())),
+        prepared_(blocks_at_once_ * block_bytes_),
+        totals_(cut_.stored_rows * kPanelWidth * sizeof(float), team_.size()),
+        factors_(params.block_scaled ? cut_.block_rows * sizeof(float) : 0, team_.size()),
+        slabs_(packed ? 0 : cut_.slab_depth * kPanelWidth, team_.size()) {}
+
+  void run() {
+    const int64_t panels = ceil_div<int64_t>(p_.n, kPanelWidth);
+    for (int64_t first = 0; first < blocks(); first += blocks_at_once_) {
+      const int64_t count = std::min(blocks_at_once_, blocks() - first);
+      prepare(first, count);
+      team_.run(count * panels, [&](int64_t task, int member) {
+        const int64_t block = task / panels;
+        multiply(prepared_.part() + block * block_bytes_, (first + block) * cut_.block_rows,
+                 task % panels * kPanelWidth, member);
+      });
+    }
+  }
+
+ private:
+  int64_t blocks() const { return ceil_div<int64_t>(p_.m, cut_.block_rows); }
+
+  int slab_depth(int64_t k) const { return int(std::min<int64_t>(cut_.slab_depth, depth_ - k)); }
+
+  int64_t slab_offset(int64_t k) const { return k * cut_.stored_rows * size_of(cut_.form); }
+
+  // Converts blocks of activations, each to [slab][stored_rows][the slab's depth].
+  void prepare(int64_t first_block, int64_t count) const {
+    const Team team(threading_, 0.08 * count * block_bytes_);
+    team.run(count * cut_.stored_rows, [&](int64_t task, int) {
+      const int64_t block = task / cut_.stored_rows, row = task % cut_.stored_rows;
+      const int64_t source = (first_block + block) * cut_.block_rows + row;
+      const bool exists = row < cut_.block_rows && source < p_.m;
+      for (int64_t k = 0; k < depth_; k += cut_.slab_depth) {
+        const int depth = slab_depth(k);
+        std::byte* out = prepared_.part() + block * block_bytes_ + slab_offset(k) +
+                         row * depth * size_of(cut_.form);
+        kernels_.prepare(exists ? address(p_.a, source, k) : nullptr, p_.a.dtype,
+                         exists ? int(std::min<int64_t>(depth, p_.k - k)) : 0, depth, cut_.form,
+                         out);
+      }
+    });
+  }
+
+  void multiply(const std::byte* block, int64_t row, int64_t column, int member) const {
+    Slab slab = {.b_dtype = p_.b.dtype,
+                 .rows = int(std::min<int64_t>(cut_.block_rows, p_.m - row)),
+                 .totals = totals_.part(member)};
+    memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float));
+    for (int64_t k = 0; k < depth_; k += cut_.slab_depth) {
+      slab.a = block + slab_offset(k);
+      slab.b = weights(column, k, member);
+      slab.depth = slab_depth(k);
+      if (p_.block_scaled) slab.factors = block_factors(row, slab.rows, column, k, member);
+      engine_->multiply(slab, k == 0, member);
+      if (p_.b.dtype == DType::kFp8) kernels_.spread_nans(slab);
+    }
+    finish(slab, row, column);
+  }
+
+  int panel_width(int64_t column) const {
+    return int(std::min<int64_t>(kPanelWidth, p_.n - column));
+  }
+
+  const std::byte* weights(int64_t column, int64_t k, int member) const {
+    const int64_t offset = matrix_ * p_.b_matrix_stride;
+    if (packed_) return address(p_.b, column, offset + k * kPanelWidth);
+
+    const std::byte* codes = address(p_.b, column, offset + k);
+    const int run = run_length(p_.b.dtype), width = panel_width(column);
+    const int count = int(std::min<int64_t>(slab_depth(k), p_.k - k)), whole = count / run * run;
+    std::byte* slab = slabs_.part(member);
+    if (width < kPanelWidth || count < slab_depth(k)) memset(slab, 0, slab_depth(k) * kPanelWidth);
+    kernels_.transpose(codes, p_.b.stride, width, count / run, run, slab, kPanelWidth * run);
+    for (int i = 0; whole < count && i < width; ++i) {
+      memcpy(slab + whole * kPanelWidth + i * run, codes + i * p_.b.stride + whole, count - whole);
+    }
+    return slab;
+  }
+
+  const float* block_factors(int64_t row, int rows, int64_t column, int64_t k, int member) const {
+    float* factors = factors_.part<float>(member);
+    const float b_scale = p_.b_scale.at(column / kScaleBlock, matrix_)[k / kScaleBlock];
+    for (int i = 0; i < rows; ++i) factors[i] = p_.a_scale.at(row + i)[k / kScaleBlock] * b_scale;
+    return factors;
+  }
+
+  void finish(const Slab& slab, int64_t row, int64_t column) const {
+    Epilogue e = {.totals = slab.totals,
+                  .integers = p_.b.dtype == DType::kInt8,
+                  .rows = slab.rows,
+                  .columns = panel_width(column),
+                  .out = {address(p_.out, row, column), p_.out.stride, p_.out.dtype}};
+    const bool scaled = p_.b_scale.data && !p_.block_scaled;
+    if (scaled) e.a_scale = {p_.a_scale.at(row), p_.a_scale.row_stride};
+    for (int i = 0; i < e.columns; ++i) {
+      e.b_scale[i] = scaled ? *p_.b_scale.at(column + i, matrix_) : 1.0f;
+    }
+    if (p_.a_zero_point.data) {
+      e.a_zero_point = {p_.a_zero_point.at(row), p_.a_zero_point.row_stride};
+      for (int i = 0; i < e.columns; ++i) e.b_sums[i] = *p_.b_sums.at(column + i, matrix_);
+    }
+    if (p_.bias.data) {
+      const auto* bias = static_cast<const std::byte*>(p_.bias.data);
+      kernels_.to_float32(bias + column * size_of(p_.bias.dtype), p_.bias.dtype, e.columns, e.bias);
+    }
+    kernels_.finish(e);
+  }
+
+  const MatmulParams& p_;
+  const Kernels& kernels_;
+  const bool packed_;
+  const int64_t matrix_, depth_;
+  const Threading threading_;
+  const Team team_;
+  const std::unique_ptr<Engine> engine_;
+  const Blocking cut_;
+  const int64_t block_bytes_, blocks_at_once_;
+  const Scratch prepared_, totals_, factors_, slabs_;
+};
+
+Status run(const MatmulParams& p, bool packed, Threading threading, int64_t cache_size) {
+  JQ_TRY(check_level());
+  try {
+    Product(p, packed, threading, cache_size).run();
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    return failed(std::string("oneDNN: ") + error.what());
+  }
+  return {};
+}
+
+}  // namespace
+
+Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
+  JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
+  return run(p, false, threading_, kDefaultCacheSize);
+}
+
+Status CpuBackend::panel_matmul(const MatmulParams& p, int64_t cache_size) const {
+  return run(p, true, threading_, cache_size);
+}
+
+}  // namespace jq::cpu

@@ -1,0 +1,33 @@
+// Spreads a call's tasks over threads.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace jq::cpu {
+
+// torch's OpenMP threads spin between its operators, and would fight any others for the cores. XLA
+// calls from many threads, and OpenMP would start a whole team for each.
+enum class Threading : uint8_t { kOpenMp, kOwnPool };
+
+// No more than OMP_NUM_THREADS, or than the cores that the caller may run on.
+int most_threads(Threading threading);
+
+// The threads that one piece of work deserves. Small work stays on the calling thread.
+class Team {
+ public:
+  // `nanoseconds` is roughly what one thread would take.
+  Team(Threading threading, double nanoseconds);
+
+  int size() const { return size_; }
+
+  // Calls `work(task, member)` for each task. Each member starts on a stretch of consecutive tasks,
+  // and then helps the others. Subnormals are kept and rounding is to nearest, in every thread.
+  void run(int64_t tasks, const std::function<void(int64_t, int)>& work) const;
+
+ private:
+  Threading threading_;
+  int size_;
+};
+
+}  // namespace jq::cpu
