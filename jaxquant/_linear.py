@@ -15,7 +15,9 @@ from jaxquant._operands import (
     has_row_scales,
 )
 from jaxquant._ops.matmul import LINEAR, MatmulOptions
-from jaxquant._packed import Packed
+from jaxquant._ops.panels import PANEL_MATMUL, PanelOptions
+from jaxquant._packed import Packed, check_panels
+from jaxquant._panels import from_panels
 from jaxquant._quantize import QuantizeKeywords, Source, check_keywords, prepare
 from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import unless_number
@@ -42,20 +44,39 @@ def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
 
 
 def _float_linear(
-    x: Array, w: Array, bias: Array | None, out_dtype: DTypeLike | None, index: Array | int | None
+    x: Array,
+    w: Packed | Array,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    index: Array | int | None,
 ) -> Array:
     if isinstance(x, Quantized):
         raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
-    framework_of("w", w)
-    framework = framework_of("x", x, w=w, bias=bias, index=unless_number(index))
-    for name, array in (("x", x), ("w", w), ("bias", bias)):
+    values = w._values if isinstance(w, Packed) else w
+    framework_of("w", values)
+    framework = framework_of("x", x, w=values, bias=bias, index=unless_number(index))
+    for name, array in (("x", x), ("w", values), ("bias", bias)):
         if array is not None:
             check_dtype(name, array.dtype, FLOATS)
     check_shapes("x", tuple(x.shape), "w", tuple(w.shape), index)
-    if bias is not None and tuple(bias.shape) != (w.shape[-2],):
-        raise ValueError(f"bias must have shape {(w.shape[-2],)}, got {tuple(bias.shape)}")
-    out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
-    return framework.float_linear(x, w, bias, as_index(framework, index, w), out_dtype)
+    n, k = w.shape[-2:]
+    if bias is not None and tuple(bias.shape) != (n,):
+        raise ValueError(f"bias must have shape {(n,)}, got {tuple(bias.shape)}")
+    dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
+    index = as_index(framework, index, values)
+    if not isinstance(w, Packed) or w._panel_rows is None:
+        return framework.float_linear(x, values, bias, index, dtype)
+
+    check_panels("w", w)
+    options = PanelOptions(dtype, n, w._cache_size)
+
+    def packed(x: Array, panels: Array, bias: Array | None, index: Array | None) -> Array:
+        return framework.run(PANEL_MATMUL, options, a=x, panels=panels, bias=bias, index=index)[0]
+
+    def plain(x: Array, panels: Array, bias: Array | None, index: Array | None) -> Array:
+        return framework.float_linear(x, from_panels(panels, (n, k)), bias, index, dtype)
+
+    return framework.unless_differentiated(packed, plain, x, values, bias, index)
 
 
 def linear(
@@ -97,7 +118,7 @@ def _linear(
     contents = w._weight if isinstance(w, Packed) else w
     if not isinstance(contents, Quantized):
         _refuse_options("w is a float weight", as_quantize)
-        return _float_linear(x, contents, bias, out_dtype, index)
+        return _float_linear(x, w, bias, out_dtype, index)
 
     weight = as_weight("w", w)
     if isinstance(x, Quantized):
@@ -128,6 +149,16 @@ def _linear(
         out = multiply(
             "x", a, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
         )
+    elif in_panels := weight.panel_options(out_dtype, block_scaled):
+        (out,) = framework.run(
+            PANEL_MATMUL,
+            in_panels,
+            a=fixed_x,
+            panels=weight.values,
+            b_scale=weight.scale,
+            bias=fixed_bias,
+            index=index,
+        )
     else:
         (out,) = framework.run(
             LINEAR,
@@ -138,5 +169,6 @@ def _linear(
             bias=fixed_bias,
             index=index,
         )
-    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled)
+    unpacked = None if weight.panel_cache is None else weight.shape[-2:]
+    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, unpacked)
     return framework.straight_through(out, x, bias, frozen)

@@ -9,6 +9,7 @@ from jaxquant._groups import ACTIVATION_BLOCK, WEIGHT_BLOCK, Group, tiles_alike
 from jaxquant._operands import Weight, as_index, as_weight, check_product, has_row_scales
 from jaxquant._ops.matmul import SCALED_MATMUL, MatmulOptions
 from jaxquant._ops.operation import NoOptions
+from jaxquant._ops.panels import PANEL_MATMUL
 from jaxquant._ops.weights import SUM_ROWS
 from jaxquant._packed import Packed
 from jaxquant._quantized import Quantized, check_quantized
@@ -72,19 +73,19 @@ def multiply(
     sums = None if a.zero_point is None else b.sums
     if a.zero_point is not None and sums is None:
         (sums,) = framework.run(SUM_ROWS, NoOptions(), values=b.values, index=index)
-    (out,) = framework.run(
-        SCALED_MATMUL,
-        MatmulOptions(out_dtype, block_scaled, bool(fast_accum), plan),
-        a=a.values,
-        a_scale=_for_rows(framework, a.scale, a, block_scaled),
-        a_zero_point=_for_rows(framework, a.zero_point, a, block_scaled),
-        b=b.values,
-        b_scale=b.scale,
-        b_sums=sums,
-        bias=bias,
-        index=index,
-    )
-    return out
+    inputs = {
+        "a": a.values,
+        "a_scale": _for_rows(framework, a.scale, a, block_scaled),
+        "a_zero_point": _for_rows(framework, a.zero_point, a, block_scaled),
+        "b_scale": b.scale,
+        "b_sums": sums,
+        "bias": bias,
+        "index": index,
+    }
+    if in_panels := b.panel_options(out_dtype, block_scaled):
+        return framework.run(PANEL_MATMUL, in_panels, panels=b.values, **inputs)[0]
+    options = MatmulOptions(out_dtype, block_scaled, bool(fast_accum), plan)
+    return framework.run(SCALED_MATMUL, options, b=b.values, **inputs)[0]
 
 
 def scaled_matmul(

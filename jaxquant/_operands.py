@@ -9,7 +9,8 @@ from jaxquant._frameworks.base import Framework
 from jaxquant._groups import PER_ROW, PER_TENSOR, Group, tiles_alike
 from jaxquant._ops.matmul import aligned_depth, check_weight_and_bias
 from jaxquant._ops.operation import Spec, spec_of
-from jaxquant._packed import Packed
+from jaxquant._ops.panels import PanelOptions
+from jaxquant._packed import Packed, check_panels
 from jaxquant._quantized import Quantized, check_quantized
 from jaxquant._scales import is_number
 from jaxquant._types import INTEGERS, Array, Shape, check_dtype, dtype_name
@@ -25,20 +26,30 @@ class Weight(NamedTuple):
     values: Array
     scale: Array
     sums: Array | None
+    panel_cache: int | None = None  # the size of oneDNN's cache, if `values` are in panels
+
+    def panel_options(self, out_dtype: str, block_scaled: bool) -> PanelOptions | None:
+        if self.panel_cache is None:
+            return None
+        return PanelOptions(out_dtype, self.shape[-2], self.panel_cache, block_scaled)
 
 
 def as_weight(name: str, w: Any) -> Weight:
-    q, sums, shape = w, None, None
+    q, sums, shape, cache = w, None, None, None
     if isinstance(w, Packed):
         if not isinstance(w._weight, Quantized):
             raise TypeError(f"{name} is a packed float weight, which only linear takes")
         q, sums, shape = w._weight, w._sums, w.shape
+        if w._panel_rows is not None:
+            check_panels(name, w)
+            cache = w._cache_size
     check_quantized(name, q, shape)
-    if shape is not None and q.shape[-1] != aligned_depth(shape[-1]):
+    if shape is not None and cache is None and q.shape[-1] != aligned_depth(shape[-1]):
         raise ValueError(f"{name} was packed with K = {shape[-1]} and has been cut since")
     if q.zero_point is not None:
         raise ValueError(f"{name} has a zero point, which only activations may have")
-    return Weight(name, shape or q.shape, dtype_name(q.dtype), q.group, q.values, q.scale, sums)
+    dtype = dtype_name(q.dtype)
+    return Weight(name, shape or q.shape, dtype, q.group, q.values, q.scale, sums, cache)
 
 
 def has_row_scales(shape: Shape, group: Group) -> bool:

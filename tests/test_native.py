@@ -62,7 +62,8 @@ FREE_WIDTH = ("scaled_matmul", "linear", "sum_rows")
 @pytest.mark.parametrize("spoiler", SPOILERS)
 def test_each_buffer_of_each_operation_is_checked(on, record, spoiler):
     bridge, calls = record(every_operation, **on.put(model.inputs()))
-    assert {name for name, _, _ in calls} == set(jq._core.xla_handlers())
+    cpu_only = {"panel_matmul"} if on.platform == "cuda" else set()
+    assert {name for name, _, _ in calls} == set(jq._core.xla_handlers()) - cpu_only
     for name, operands, options in calls:
         for slot, tensor in enumerate(operands):
             spoilt = None if tensor is None else SPOILERS[spoiler](tensor)

@@ -63,11 +63,9 @@ Status read_panels(const Operands& in, const Options& options, MatmulParams& p) 
 }
 
 Status read_scales(const Operands& in, const Options& options, MatmulParams& p) {
-  int64_t block_scaled, fast_accum;
+  int64_t block_scaled;
   JQ_TRY(options.read("block_scaled", block_scaled));
-  JQ_TRY(options.read("fast_accum", fast_accum));
   p.block_scaled = block_scaled;
-  p.fast_accum = fast_accum;
   const bool int8 = p.a.dtype == DType::kInt8;
   JQ_REQUIRE(!int8 || p.k <= kMaxInt8Depth, "K is past the int8 limit of 131071");
   JQ_REQUIRE(!int8 || !p.block_scaled, "block scales need fp8");
@@ -90,6 +88,9 @@ Status read_bias_and_out(const Operands& in, MatmulParams& p) {
 
 // Fills in the rest of `p`, whose `a`, `m` and `k` are set.
 Status read_product(const Operands& in, const Options& options, MatmulParams& p) {
+  int64_t fast_accum;
+  JQ_TRY(options.read("fast_accum", fast_accum));
+  p.fast_accum = fast_accum;
   JQ_TRY(read_rows(in, p));
   JQ_TRY(read_scales(in, options, p));
   return read_bias_and_out(in, p);

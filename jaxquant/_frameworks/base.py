@@ -1,6 +1,6 @@
 """What jaxquant needs from a framework."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jaxquant._ops.operation import Operation
@@ -24,6 +24,7 @@ class FrozenWeight(NamedTuple):
     scale: Array
     layer: Array | None  # its index in a stack
     block_scaled: bool
+    unpacked: Shape | None = None  # N and K, if `values` are in panels
 
 
 class Framework(Protocol):
@@ -40,6 +41,17 @@ class Framework(Protocol):
         self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
     ) -> Array:
         """Gives `out` the gradients that `x @ weight.T + bias` has in `x` and `bias`."""
+
+    def unless_differentiated(
+        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+    ) -> Array:
+        """`fast(*arrays)`, or the equal `plain(*arrays)` where a derivative is wanted."""
+
+    def wants_panels(self, weight: Array) -> bool:
+        """Whether `pack` is to lay this weight out for the CPU."""
+
+    def is_off_cpu(self, array: Array) -> bool:
+        """Whether the array is known to be on another device."""
 
     def device(self, array: Array) -> Hashable | None:
         """Where the array must stay, or `None` if it is free to move."""

@@ -1,6 +1,6 @@
 """JAX as a `Framework`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,12 @@ from jaxquant._frameworks import jax_gradients, jax_primitives, jax_sharding
 from jaxquant._frameworks.base import Framework, FrozenWeight
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array, Shape
+
+
+def _platforms(array: Array) -> set[str]:
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return set()
+    return {device.platform for device in array.devices()}
 
 
 class Jax(Framework):
@@ -27,6 +33,19 @@ class Jax(Framework):
         self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
     ) -> Array:
         return jax_gradients.straight_through(out, x, bias, weight)
+
+    def unless_differentiated(
+        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+    ) -> Array:
+        return jax_gradients.unless_differentiated(fast, plain, *arrays)
+
+    def wants_panels(self, weight: Array) -> bool:
+        # A traced weight does not know its device; and with several, only rows can be sharded.
+        platforms = _platforms(weight) or {jax.default_backend()}
+        return platforms == {"cpu"} and jax.device_count("cpu") == 1
+
+    def is_off_cpu(self, array: Array) -> bool:
+        return bool(_platforms(array) - {"cpu"})
 
     def device(self, array: Array) -> Hashable | None:
         if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", False):

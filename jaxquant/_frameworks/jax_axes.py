@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jaxquant._frameworks.jax_call import Call, present
 from jaxquant._frameworks.jax_wide import WIDE_PRODUCT
 from jaxquant._groups import BLOCK
-from jaxquant._ops import DEQUANTIZE, LINEAR, QUANTIZE, SCALED_MATMUL, SUM_ROWS
+from jaxquant._ops import DEQUANTIZE, LINEAR, PANEL_MATMUL, QUANTIZE, SCALED_MATMUL, SUM_ROWS
 from jaxquant._ops.operation import Operation, Spec
 from jaxquant._types import Shape
 
@@ -77,6 +77,16 @@ def _product(options: Any, inputs: Specs, results: list[Spec]) -> Axes:
     return Axes(own, [(*rows, outer)], tiles)
 
 
+def _panel_product(options: Any, inputs: Specs, results: list[Spec]) -> Axes:
+    """Only the rows of `a` can be cut."""
+    labels = (*numbered(len(results[0].shape) - 1), None)
+    own = {
+        name: _unless_shared(labels, spec) if name[0] == "a" else (None,) * len(spec.shape)
+        for name, spec in inputs.items()
+    }
+    return Axes(own, [labels], {})
+
+
 def _sum_rows(options: Any, inputs: Specs, results: list[Spec]) -> Axes:
     if "index" in inputs:
         return Axes({"values": (None, "n", "k"), "index": ()}, [("n", None)], {})
@@ -90,6 +100,7 @@ _RULES: dict[Operation, Callable[[Any, Specs, list[Spec]], Axes]] = {
     SCALED_MATMUL: _product,
     LINEAR: _product,
     WIDE_PRODUCT: _product,
+    PANEL_MATMUL: _panel_product,
     SUM_ROWS: _sum_rows,
 }
 

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._frameworks.jax_call import Inputs, Results, Run
-from jaxquant._ops import DEQUANTIZE, LINEAR, QUANTIZE, SCALED_MATMUL, SUM_ROWS, TRANSPOSE
+from jaxquant._ops import (
+    DEQUANTIZE,
+    LINEAR,
+    PANEL_MATMUL,
+    QUANTIZE,
+    SCALED_MATMUL,
+    SUM_ROWS,
+    TRANSPOSE,
+)
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array
 
@@ -53,18 +61,19 @@ def _loop_over_stack(
     run: Run, operation: Operation, options: Any, batched: Inputs, shared: Inputs
 ) -> Results:
     """A batch of weights is one stack, and each example's matrix is read from it in place."""
-    name = "values" if operation is SUM_ROWS else "b"
+    name = {SUM_ROWS: "values", PANEL_MATMUL: "panels"}.get(operation, "b")
+    rank = 3 if operation is PANEL_MATMUL else 2  # of one matrix
     if name not in batched:
         return _loop(run, operation, options, batched, shared)
     batched, shared = dict(batched), dict(shared)
     weights = batched.pop(name)
-    size, layers = weights.shape[0], weights.shape[1] if weights.ndim == 4 else 1
+    size, layers = weights.shape[0], weights.shape[1] if weights.ndim == rank + 2 else 1
     if size == 0:  # nothing runs, but an empty stack would be refused
         return _loop(run, operation, options, batched | {name: weights}, shared)
     index = batched.pop("index", shared.pop("index", 0))
     layer = jnp.clip(index, 0, layers - 1).astype("int32")
     batched["index"] = jnp.arange(size, dtype="int32") * layers + layer
-    shared[name] = lax.collapse(weights, 0, -2)
+    shared[name] = lax.collapse(weights, 0, -rank)
 
     for table in ("b_scale", "b_sums"):
         if table in batched or table in shared:
@@ -104,6 +113,7 @@ BATCH_RULES: dict[Operation, Callable[[Run, Operation, Any, Inputs, Inputs], Res
     DEQUANTIZE: _stack,
     SCALED_MATMUL: _product,
     LINEAR: _product,
+    PANEL_MATMUL: _product,
     SUM_ROWS: _sum_rows,
     TRANSPOSE: _loop,
 }

@@ -1,7 +1,7 @@
 """The straight-through derivative of `linear`, in JAX."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ from jaxquant._frameworks.jax_call import Call
 from jaxquant._frameworks.jax_primitives import PRIMITIVES, bind, run, vary_alike
 from jaxquant._frameworks.jax_sharding import bias_rows, explicit_sharding
 from jaxquant._frameworks.jax_wide import WIDE_PRODUCT, WideOptions
-from jaxquant._types import Array
+from jaxquant._panels import from_panels
+from jaxquant._types import Array, Shape
 
 
 def _shard_like(array: Array, aval: Any) -> Array:
@@ -44,24 +45,30 @@ ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
 ad.primitive_transposes[PRIMITIVES[WIDE_PRODUCT]] = _wide_transpose
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _attach(block_scaled: bool, out: Array, x: Array, bias: Array, weight: Any) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _attach(
+    block_scaled: bool, unpacked: Shape | None, out: Array, x: Array, bias: Array, weight: Any
+) -> Array:
     return out
 
 
-def _attach_jvp(block_scaled: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _attach_jvp(
+    block_scaled: bool, unpacked: Shape | None, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     out, x, _, weight = primals
     _, x_tangent, bias_tangent, _ = tangents  # whatever else has a tangent has refused already
     aval = jax.typeof(out)
     terms: list[Array] = []
     if not isinstance(x_tangent, SymbolicZero | None):
+        if unpacked:
+            weight = weight | {"b": from_panels(weight["b"], unpacked)}
         options = WideOptions(out.dtype.name, block_scaled, weight["b"].shape[-1] - x.shape[-1])
         terms += run(WIDE_PRODUCT, options, x=x_tangent, **weight)
     if not isinstance(bias_tangent, SymbolicZero | None):
         terms.append(bias_rows(bias_tangent, out).astype(out.dtype))
     terms = [vary_alike(_shard_like(term, aval), out)[0] for term in terms]
     tangent = functools.reduce(jnp.add, terms) if terms else tangents[0]
-    return _attach(block_scaled, *primals), tangent
+    return _attach(block_scaled, unpacked, *primals), tangent
 
 
 _attach.defjvp(_attach_jvp, symbolic_zeros=True)
@@ -73,4 +80,23 @@ def straight_through(
     if not any(isinstance(array, jax.core.Tracer) for array in (x, bias)):
         return out
     arrays = {"b": weight.values, "b_scale": weight.scale, "index": weight.layer}
-    return _attach(weight.block_scaled, out, x, bias, arrays)
+    return _attach(weight.block_scaled, weight.unpacked, out, x, bias, arrays)
+
+
+def unless_differentiated(
+    fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+) -> Array:
+    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return fast(*arrays)
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+
+        def of_moving(own: dict[int, Array]) -> Array:
+            return plain(*(own.get(i, primal) for i, primal in enumerate(primals)))
+
+        return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+
+    function = jax.custom_jvp(fast)
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function(*arrays)

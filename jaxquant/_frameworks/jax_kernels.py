@@ -19,6 +19,7 @@ from jaxquant._frameworks.jax_batching import BATCH_RULES
 from jaxquant._frameworks.jax_call import Call, Inputs, Results, as_call, present, with_absent
 from jaxquant._ops import OPERATIONS
 from jaxquant._ops.operation import Operation, Spec
+from jaxquant._ops.panels import PANEL_MATMUL, WRONG_DEVICE_MESSAGE
 from jaxquant._types import Array
 
 # Part of every target's name. It changes when an operand or option changes its meaning.
@@ -62,6 +63,8 @@ def _attribute(value: bool | int | float | str) -> Any:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
+    if call.operation is PANEL_MATMUL and platform != "cpu":
+        raise ValueError(WRONG_DEVICE_MESSAGE)
     if platform not in _HANDLERS[call.operation.name]:
         raise ValueError(NO_CUDA_MESSAGE)
     outputs = call.outputs(ctx.avals_in)

@@ -9,10 +9,20 @@ import numpy as np
 from jax import lax
 
 from jaxquant._groups import BLOCK, WEIGHT_BLOCK, Group, dynamic_scale_shape
-from jaxquant._ops import DEQUANTIZE, LINEAR, QUANTIZE, SCALED_MATMUL, SUM_ROWS, TRANSPOSE
+from jaxquant._ops import (
+    DEQUANTIZE,
+    LINEAR,
+    PANEL_MATMUL,
+    QUANTIZE,
+    SCALED_MATMUL,
+    SUM_ROWS,
+    TRANSPOSE,
+)
 from jaxquant._ops.matmul import MatmulOptions, activation_options
 from jaxquant._ops.operation import NoOptions, Operation
+from jaxquant._ops.panels import PanelOptions
 from jaxquant._ops.quantize import DequantizeOptions, QuantizeOptions
+from jaxquant._panels import from_panels
 from jaxquant._types import FP8, INT8, Array, Shape, ceil_div
 
 _F32 = np.float32
@@ -294,6 +304,18 @@ def _linear(options: MatmulOptions, x: Array, b: Array, **others: Array) -> tupl
     return _scaled_matmul(options, a, a_scale, b, **others)
 
 
+def _panel_matmul(options: PanelOptions, a: Array, panels: Array, **others: Array) -> tuple[Array]:
+    """For a weight that was packed while tracing, in a program that is then lowered elsewhere."""
+    b = from_panels(panels, (options.n, a.shape[-1]))
+    if "b_scale" not in others:
+        out = jnp.inner(a.astype(_F32), pick(b, others.get("index")).astype(_F32))
+        return (add_bias(out, others.get("bias"), options.out_dtype),)
+    plain = MatmulOptions(options.out_dtype, options.block_scaled, fast_accum=False)
+    if "a_scale" in others:
+        return _scaled_matmul(plain, a, b=b, **others)
+    return _linear(plain, a, b, **others)
+
+
 def _sum_rows(options: NoOptions, values: Array, index: Array = None) -> tuple[Array]:
     return (pick(values, index).sum(-1, "int32", keepdims=True),)
 
@@ -303,6 +325,7 @@ IMPLEMENTATIONS: dict[Operation, Callable[..., tuple[Array | None, ...]]] = {
     DEQUANTIZE: _dequantize,
     SCALED_MATMUL: _scaled_matmul,
     LINEAR: _linear,
+    PANEL_MATMUL: _panel_matmul,
     SUM_ROWS: _sum_rows,
     TRANSPOSE: lambda options, values: (values.T,),
 }

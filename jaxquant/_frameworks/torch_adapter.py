@@ -1,6 +1,6 @@
 """torch as a `Framework`. This module is imported when the first tensor arrives."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,17 @@ class Torch(Framework):
     ) -> Array:
         torch_gradients.refuse_tangents(x, bias)
         return torch_gradients.straight_through(out, x, bias, weight)
+
+    def unless_differentiated(
+        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+    ) -> Array:
+        return (plain if torch_gradients.is_differentiated(*arrays) else fast)(*arrays)
+
+    def wants_panels(self, weight: Array) -> bool:
+        return bool(weight.is_cpu)
+
+    def is_off_cpu(self, array: Array) -> bool:
+        return not array.is_cpu
 
     def device(self, array: Array) -> Hashable | None:
         device: torch.device = array.device

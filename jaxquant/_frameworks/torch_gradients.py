@@ -10,14 +10,24 @@ from jaxquant._frameworks.base import FrozenWeight
 from jaxquant._frameworks.torch_operators import OPERATORS
 from jaxquant._groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK
 from jaxquant._ops.quantize import DEQUANTIZE
-from jaxquant._types import dtype_name
+from jaxquant._panels import from_panels
+from jaxquant._types import Shape, dtype_name
+
+
+def _has_tangent(*tensors: Tensor | None) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+
+
+def is_differentiated(*tensors: Tensor | None) -> bool:
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return wanted or _has_tangent(*tensors)
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:
     """torch would drop them without a word."""
-    if forward_ad._current_level >= 0 and any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
-    ):
+    if _has_tangent(*tensors):
         raise TypeError("jaxquant has no forward-mode gradients in torch: use backward")
 
 
@@ -29,6 +39,8 @@ def _pick(table: Tensor, index: Tensor | None) -> Tensor:
 
 def _widen(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
     values, scale = _pick(weight.values, weight.layer), _pick(weight.scale, weight.layer)
+    if weight.unpacked:
+        values = from_panels(values, weight.unpacked)
     group = WEIGHT_BLOCK if weight.block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
     wide: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, dtype_name(dtype), *group)[
         0
@@ -49,9 +61,10 @@ class _StraightThrough(torch.autograd.Function):
         scale: Tensor,
         index: Tensor | None,
         block_scaled: bool,
+        unpacked: Shape | None,
     ) -> Tensor:
         ctx.save_for_backward(values, scale, index)
-        ctx.block_scaled = block_scaled
+        ctx.layout = block_scaled, unpacked
         ctx.refused = out.requires_grad  # then a scale wants a gradient, and is told so
         ctx.x_dtype = x.dtype if x is not None and x.requires_grad else None
         ctx.depth = 0 if x is None else x.shape[-1]
@@ -63,13 +76,13 @@ class _StraightThrough(torch.autograd.Function):
         x_gradient = bias_gradient = None
         if ctx.x_dtype is not None:
             values, scale, index = ctx.saved_tensors
-            weight = FrozenWeight(values.detach(), scale.detach(), index, ctx.block_scaled)
+            weight = FrozenWeight(values.detach(), scale.detach(), index, *ctx.layout)
             dtype = ctx.x_dtype if ctx.x_dtype == gradient.dtype else torch.float32
             x_gradient = (gradient.to(dtype) @ _widen(weight, ctx.depth, dtype)).to(ctx.x_dtype)
         if ctx.bias_dtype is not None:
             rows = gradient.unsqueeze(0).flatten(0, -2)
             bias_gradient = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-        return gradient if ctx.refused else None, x_gradient, bias_gradient, None, None, None, None
+        return gradient if ctx.refused else None, x_gradient, bias_gradient, *[None] * 5
 
 
 def straight_through(

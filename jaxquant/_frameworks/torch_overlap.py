@@ -4,6 +4,7 @@ import types
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 
 def _footprint(tensor: torch.Tensor) -> np.ndarray:
@@ -37,3 +38,14 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
         return False
     # Two elements that collide can be moved along an axis together, until one is at its start.
     return overlap(tensor[0], tensor[1:]) or overlaps_itself(tensor[0])
+
+
+def refuse_overlaps(name: str, out: torch.Tensor, **inputs: object) -> None:
+    """Tensors have no addresses while they are traced, and then nothing is checked."""
+    if torch.compiler.is_compiling() or out.is_meta or is_fake(out):
+        return
+    if overlaps_itself(out):
+        raise ValueError(f"{name} overlaps itself: pass a tensor whose elements are all distinct")
+    for input_name, tensor in inputs.items():
+        if isinstance(tensor, torch.Tensor) and overlap(out, tensor):
+            raise ValueError(f"{name} overlaps {input_name}: pass a separate tensor")

@@ -23,7 +23,7 @@ from jaxquant._types import (
 )
 
 
-def _shape_of(name: str, value: Any, dtypes: tuple[str, ...]) -> Shape:
+def shape_of(name: str, value: Any, dtypes: tuple[str, ...]) -> Shape:
     if is_number(value):
         return ()
     framework_of(name, value)
@@ -31,44 +31,46 @@ def _shape_of(name: str, value: Any, dtypes: tuple[str, ...]) -> Shape:
     return tuple(value.shape)
 
 
-def _is_vector(shape: Shape, size: int) -> bool:
+def is_vector(shape: Shape, size: int) -> bool:
     return shape in ((size,), (size, 1), (1, size))
 
 
-def _per_token(name: str, value: Any, dtypes: tuple[str, ...], a: Array) -> tuple[Any, Group]:
+def per_token(
+    name: str, value: Any, dtypes: tuple[str, ...], a: Array, *, blocks: bool
+) -> tuple[Any, Group]:
     """Reshapes a scale or zero point of `a` to suit its leading axes."""
-    shape = _shape_of(name, value, dtypes)
+    shape = shape_of(name, value, dtypes)
     *leading, k = a.shape
-    m, blocks = math.prod(leading), ceil_div(k, BLOCK)
+    m, count = math.prod(leading), ceil_div(k, BLOCK)
     if math.prod(shape) == 1:
         return value, PER_TENSOR
     if shape in ((m,), (m, 1), (*leading, 1)):
         return value.reshape(*leading, 1), PER_ROW
-    if dtypes == FLOATS and shape in ((m, blocks), (*leading, blocks)):
-        return value.reshape(*leading, blocks), ACTIVATION_BLOCK
-    with_blocks = f", or {(m, blocks)} with block scales" if dtypes == FLOATS else ""
+    if blocks and shape in ((m, count), (*leading, count)):
+        return value.reshape(*leading, count), ACTIVATION_BLOCK
+    with_blocks = f", or {(m, count)} with block scales" if blocks else ""
     raise ValueError(f"{name} must have one element or shape {(m, 1)}{with_blocks}, got {shape}")
 
 
 def _as_activations(name: str, a: Array, scale_a: Any, azp: Any = None) -> Quantized:
     framework_of(name, a, scale_a=unless_number(scale_a), azp=unless_number(azp))
     check_matrix(name, spec_of(a), CODES if azp is None else [INT8])
-    scale, group = _per_token("scale_a", scale_a, FLOATS, a)
+    scale, group = per_token("scale_a", scale_a, FLOATS, a, blocks=True)
     if azp is not None:
-        azp, azp_group = _per_token("azp", azp, ("int32",), a)
+        azp, azp_group = per_token("azp", azp, ("int32",), a, blocks=False)
         group = azp_group if group == PER_TENSOR else group
     return Quantized(a, scale, zero_point=azp, group=group)
 
 
 def _per_channel(scale_b: Any, n: int, k: int, a: Quantized) -> tuple[Any, Group]:
     """Turns the scale of a `[K, N]` weight into that of its transpose."""
-    shape = _shape_of("scale_b", scale_b, FLOATS)
+    shape = shape_of("scale_b", scale_b, FLOATS)
     blocks = ceil_div(k, BLOCK), ceil_div(n, BLOCK)
     if math.prod(shape) == 1:
         return scale_b, PER_TENSOR
-    if shape == blocks and (a.group == ACTIVATION_BLOCK or not _is_vector(shape, n)):
+    if shape == blocks and (a.group == ACTIVATION_BLOCK or not is_vector(shape, n)):
         return scale_b.T, WEIGHT_BLOCK
-    if _is_vector(shape, n):
+    if is_vector(shape, n):
         return scale_b.reshape(n, 1), PER_ROW
     raise ValueError(
         f"scale_b must have one element, shape {(1, n)} or {(n, 1)}, or {blocks} with block "
@@ -87,6 +89,8 @@ def _as_transposed_weight(name: str, b: Any, scale_b: Any, a: Quantized) -> Weig
     scale, group = _per_channel(scale_b, n, k, a)
     values = packed.values if packed else b.T
     scale, _, group = as_scales(name, values, (n, k), dtype, scale, None, group)
+    if packed:
+        return packed._replace(group=group, scale=scale)
     return Weight(name, (n, k), dtype, group, values, scale, None)
 
 
@@ -152,7 +156,7 @@ def cutlass_scaled_mm_azp(
     weight = _as_transposed_weight("b", b, scale_b, activations)
     n = weight.shape[0]
     framework_of("azp_adj", azp_adj, a=a)
-    if not _is_vector(shape := _shape_of("azp_adj", azp_adj, ("int32",)), n):
+    if not is_vector(shape := shape_of("azp_adj", azp_adj, ("int32",)), n):
         raise ValueError(f"azp_adj must have shape {(n,)} or {(1, n)}, got {shape}")
     weight = weight._replace(sums=azp_adj.reshape(n, 1))
     return _multiply("a", activations, weight, bias, out_dtype)
