@@ -33,7 +33,11 @@ bool spin_until(Condition condition) {
 class alignas(64) Worker {
  public:
   explicit Worker(int number) {
-    std::thread([this, number] { serve(number); }).detach();
+    std::thread thread([this, number] { serve(number); });
+#ifdef __linux__
+    pthread_setname_np(thread.native_handle(), "jaxquant");
+#endif
+    thread.detach();
   }
 
   void invite(const std::function<void(int)>& member) {
@@ -68,9 +72,6 @@ class alignas(64) Worker {
   }
 
   [[noreturn]] void serve(int number) {
-#ifdef __linux__
-    pthread_setname_np(pthread_self(), "jaxquant");
-#endif
     while (true) {
       await(kInvited);
       State invited = kInvited;

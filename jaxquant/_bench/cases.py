@@ -10,6 +10,8 @@ from jaxquant._types import Array, Shape
 
 OURS = "jaxquant"
 COPY = "copy"
+READ = "read"
+BANDWIDTHS = (COPY, READ)  # peers of whose bandwidth a case gets a share
 XLA = "XLA"
 DTYPES = ("int8", "fp8")
 
@@ -36,7 +38,7 @@ class Contestant:
     problem: Problem
     function: Callable[..., Any]
     route: Literal["jax", "torch", "torch.compile"] = "jax"
-    arrange: Callable[..., tuple[Any, ...]] | None = None  # lays out torch operands, untimed
+    arrange: Callable[..., tuple[Any, ...]] | None = None  # lays out operands, untimed
 
 
 class WrongResult(Exception):

@@ -1,5 +1,6 @@
 """The hardware and the versions that a result belongs to."""
 
+import functools
 import importlib.metadata
 import os
 import platform
@@ -28,10 +29,24 @@ def processor() -> str:
     return f"{models[0] if models else platform.machine()}, {os.cpu_count()} threads"
 
 
+@functools.cache
+def bytes_past_caches() -> int:
+    """Twice the processor's caches, and at least 256 MiB, since a sandbox may hide them."""
+    caches = {
+        (folder.name, (folder / "shared_cpu_list").read_text()): (folder / "size").read_text()
+        for folder in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index[23]")
+        if (folder / "size").exists() and (folder / "shared_cpu_list").exists()
+    }
+    return max(
+        2 * sum(int(size.strip().removesuffix("K")) for size in caches.values()) << 10, 1 << 28
+    )
+
+
 def describe(device: str) -> dict[str, Any]:
     return {
         "device": device,
         "cpu": processor(),
+        "cpu_kernels": _core.cpu_kernels(),
         "cuda": _core.cuda_version,
         "versions": versions(),
     }

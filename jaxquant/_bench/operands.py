@@ -41,4 +41,16 @@ class Codes:
         return Quantized(*reference.quantize(values, self.dtype, self.group), group=self.group)
 
 
-Operand: TypeAlias = Floats | Codes
+@dataclass(frozen=True)
+class Repeated:
+    """One row of int8 values over and over. Read as float32 they are normal numbers."""
+
+    shape: Shape
+
+    def make(self, seed: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="rbg")
+        row = jax.random.randint(key, self.shape[-1:], 48, 64).astype("int8")
+        return jax.numpy.broadcast_to(row, self.shape)
+
+
+Operand: TypeAlias = Floats | Codes | Repeated

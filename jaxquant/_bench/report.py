@@ -6,14 +6,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxquant._bench.cases import COPY, OURS, Setting
+from jaxquant._bench import machine
+from jaxquant._bench.cases import BANDWIDTHS, OURS, Setting
 from jaxquant._bench.clock import MAX_CALLS, ROTATED_BYTES, ROUNDS, Timing
 from jaxquant._bench.results import Failure, Outcome, Row, Standing
 
 
 def method(setting: Setting) -> str:
     if not setting.gpu:
-        return f"Microseconds a call by the wall clock, on small shapes: the median of {ROUNDS}."
+        return (
+            f"Microseconds a call by the wall clock: the median of {ROUNDS} batches. The cpu suite "
+            f"rotates its weights through {machine.bytes_past_caches() // 10**6} MB, and gives a "
+            "contestant fewer batches once it has had 2 s; the other suites use small shapes."
+        )
     return (
         f"Microseconds of device time a call: the median of {ROUNDS} batches. Inputs span "
         f"{ROTATED_BYTES // 10**6} MB, but a batch has at most {MAX_CALLS} calls, so inputs under "
@@ -23,7 +28,7 @@ def method(setting: Setting) -> str:
 
 
 def _ratio(value: float, peer: str) -> str:
-    return f"{value:.1%}" if peer == COPY else f"{value:.2f}x"
+    return f"{value:.1%}" if peer in BANDWIDTHS else f"{value:.2f}x"
 
 
 def _time(outcome: Outcome) -> str:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jaxquant._bench.cases import COPY, Case, Target
+from jaxquant._bench.cases import BANDWIDTHS, Case, Target
 from jaxquant._bench.clock import Timing
 
 
@@ -29,7 +29,7 @@ class Row(NamedTuple):
         if not (isinstance(self.ours, Timing) and isinstance(theirs, Timing)):
             return None
         ratio = theirs.microseconds / self.ours.microseconds
-        return ratio * self.case.traffic if peer == COPY else ratio
+        return ratio * self.case.traffic if peer in BANDWIDTHS else ratio
 
 
 class Standing(NamedTuple):

@@ -45,7 +45,7 @@ def _distinct(cases: Iterable[Case], kind: type[T]) -> list[T]:
     return list(dict.fromkeys(each for each in everyone if isinstance(each, kind)))
 
 
-def _describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
@@ -95,7 +95,7 @@ class Runner:
         try:
             timings = self._time(list(batches.values())) if batches else []
         except Exception as error:
-            return outcomes | dict.fromkeys(batches, Failure("failed", _describe(error)))
+            return outcomes | dict.fromkeys(batches, Failure("failed", describe_error(error)))
         for contestant, timing in zip(batches, timings, strict=True):
             merged = timing.launches is not None and timing.launches < 1
             outcomes[contestant] = (
@@ -111,10 +111,10 @@ class Runner:
                 batch = self._batch(contestant, argument_sets)
                 results = batch.run()
             except Exception as error:
-                return Failure("refused", _describe(error))
+                return Failure("refused", describe_error(error))
             worst = self._worst_error(contestant, results, argument_sets)
         except Exception as error:
-            return Failure("failed", _describe(error))
+            return Failure("failed", describe_error(error))
         if not worst <= problem.tolerance:
             return Failure(
                 "wrong", f"an error of {worst:.3g}, where {problem.tolerance} is allowed"

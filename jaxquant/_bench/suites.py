@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jaxquant._bench import linear_suite, matmul_suite, overhead_suite, quantize_suite
+from jaxquant._bench import cpu_suite, linear_suite, matmul_suite, overhead_suite, quantize_suite
 from jaxquant._bench.cases import Case, Setting
 
 SUITES = {
@@ -10,6 +10,7 @@ SUITES = {
     "matmul": matmul_suite.cases,
     "linear": linear_suite.cases,
     "overhead": overhead_suite.cases,
+    cpu_suite.NAME: cpu_suite.cases,
 }
 
 

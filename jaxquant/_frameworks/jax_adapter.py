@@ -12,12 +12,6 @@ from jaxquant._ops.operation import Operation
 from jaxquant._types import Array, Shape
 
 
-def _platforms(array: Array) -> set[str]:
-    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
-        return set()
-    return {device.platform for device in array.devices()}
-
-
 class Jax(Framework):
     noun = "JAX array"
 
@@ -40,12 +34,14 @@ class Jax(Framework):
         return jax_gradients.unless_differentiated(fast, plain, *arrays)
 
     def wants_panels(self, weight: Array) -> bool:
-        # A traced weight does not know its device; and with several, only rows can be sharded.
-        platforms = _platforms(weight) or {jax.default_backend()}
-        return platforms == {"cpu"} and jax.device_count("cpu") == 1
+        # Only rows can be sharded. A traced weight may be on any of the devices.
+        devices = jax.devices() if isinstance(weight, jax.core.Tracer) else weight.devices()
+        return [device.platform for device in devices] == ["cpu"]
 
     def is_off_cpu(self, array: Array) -> bool:
-        return bool(_platforms(array) - {"cpu"})
+        if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+            return False
+        return any(device.platform != "cpu" for device in array.devices())
 
     def device(self, array: Array) -> Hashable | None:
         if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", False):

@@ -1,0 +1,138 @@
+"""The choice of kernels and of threads, which a process makes once."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant import _core
+
+from support import data, targets
+from support.checks import assert_same_bits
+from support.processes import run_python
+
+LEVELS = _core.cpu_levels()
+PRODUCTS = ["test_cpu_products.py"]
+QUANTIZERS = [
+    "test_cpu_quantizers.py",
+    "test_special_values.py",
+    "test_fused.py",
+    "test_vllm_vectors.py",
+]
+THREADED = {"OMP_NUM_THREADS": "3", "MKL_NUM_THREADS": "3", "OMP_WAIT_POLICY": "passive"}
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def level_under(name):
+    script = "import jaxquant; print(jaxquant._core.cpu_levels()[-1])"
+    return run_python(script, JAXQUANT_CPU_LEVEL=name)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_kernels_at_each_level_with_threads(level):
+    if level.endswith("vnni") and level_under(level) != level:
+        pytest.skip(f"this processor has a higher level, but not {level}")
+    files = PRODUCTS + (QUANTIZERS if level in ("portable", LEVELS[-1]) else [])
+    arguments = ["-qx", "-pno:cacheprovider", "-k", "torch-cpu" if targets.HAS_TORCH else "jax-cpu"]
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", *arguments, *(Path(__file__).with_name(f) for f in files)],
+        env=os.environ | {"JAXQUANT_CPU_LEVEL": level, "JAX_PLATFORMS": "cpu"} | THREADED,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_a_level_can_be_lowered_but_not_raised():
+    assert level_under("portable") == "portable"
+    assert level_under("amx") == level_under("")
+
+
+def test_an_unknown_level_is_refused():
+    printed = run_python(
+        """
+import numpy as np, jaxquant as jq
+print(jq._core.cpu_kernels())
+try:
+    jq.quantize(np.ones(4, "float32"), "int8").values.block_until_ready()
+except Exception as error:
+    print(error)
+""",
+        JAXQUANT_CPU_LEVEL="avx3",
+        JAX_PLATFORMS="cpu",
+    )
+    assert printed.count("JAXQUANT_CPU_LEVEL is 'avx3', but must be one of portable, avx2") == 2
+
+
+@pytest.mark.only("jax", "cpu")
+def test_another_processor_reads_a_packed_weight_alike(on, tmp_path):
+    a, b = on.put(data.operands("int8_zero_point", 20, 70, 131))
+    path = tmp_path / "operands.pickle"
+    path.write_bytes(pickle.dumps((a, jq.pack(b))))
+    script = f"""
+import pathlib, pickle, numpy as np, jaxquant as jq
+path = pathlib.Path({str(path)!r})
+np.save(path.with_suffix(".npy"), jq.scaled_matmul(*pickle.loads(path.read_bytes()), out_dtype="float32"))
+"""
+    run_python(script, JAXQUANT_CPU_LEVEL="portable", JAX_PLATFORMS="cpu")
+    expected = on.get(jq.scaled_matmul(a, b, out_dtype="float32"))
+    assert_same_bits(np.load(path.with_suffix(".npy")), expected)
+
+
+COUNT_WORKERS = """
+import os, pathlib
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])
+import numpy as np, jaxquant as jq
+
+def workers(rows):
+    x = np.ones((rows, 256), "float32")
+    out = jq.linear(x, jq.pack(jq.quantize(x[:64], "int8")))
+    assert np.allclose(out, 256)
+    return sum(name.read_text() == "jaxquant\\n" for name in pathlib.Path("/proc/self/task").glob("*/comm"))
+
+print(workers(4), workers(8192))
+"""
+
+
+@linux
+@pytest.mark.parametrize(
+    ("asked", "cores", "workers"), [("2", 8, 1), ("1", 8, 0), ("8", 1, 0), ("", 2, 1)]
+)
+def test_threads_keep_to_their_limits_and_small_calls_start_none(asked, cores, workers):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    script = COUNT_WORKERS.format(cores=cores)
+    assert run_python(script, OMP_NUM_THREADS=asked, JAX_PLATFORMS="cpu") == f"0 {workers}"
+
+
+@linux
+@pytest.mark.skipif(not targets.HAS_TORCH, reason="torch is not installed")
+def test_torch_calls_follow_torch_s_threads_and_survive_a_fork():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    script = """
+import os, signal, numpy as np, torch, jaxquant as jq
+x = torch.from_numpy(np.ones((2048, 1024), "float32"))
+
+def new_threads(x):
+    before = len(os.listdir("/proc/self/task"))
+    assert (jq.quantize(x, "int8").values.numpy() == 127).all()
+    return len(os.listdir("/proc/self/task")) - before
+
+torch.set_num_threads(1)
+new_threads(x[:1])
+counts = [new_threads(x)]
+torch.set_num_threads(2)
+counts += [new_threads(x[:1]), new_threads(x)]
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    new_threads(x)
+    os._exit(0)
+print(*counts, os.waitpid(child, 0)[1])
+"""
+    assert run_python(script, OMP_NUM_THREADS="2", JAX_PLATFORMS="cpu") == "0 0 1 0"
