@@ -63,6 +63,9 @@ Level level() { return choice().level; }
 Status check_level() { return choice().status; }
 
 const Kernels& kernels() {
+#if JQ_WITH_ONEDNN
+  if (level() >= Level::kAvx512Vnni) return kAvx512Kernels;
+#endif
 #ifdef __x86_64__
   if (level() >= Level::kAvx2) return kAvx2Kernels;
 #endif
@@ -74,7 +77,7 @@ std::vector<std::string> level_names() { return {kNames, kNames + int(level()) +
 std::string describe() {
   if (!check_level().ok()) return "none: " + check_level().message;
   std::string text = level_names().back();
-  text += level() == Level::kPortable ? " (generic vector kernels" : " (AVX2 kernels";
+  text += level() == Level::kPortable ? " (generic vector kernels" : level() < Level::kAvx512Vnni ? " (AVX2 kernels" : " (AVX-512 kernels";
 #if JQ_WITH_ONEDNN
   if (level() > Level::kAvx2) {
     text += ", and oneDNN " + onednn::version() + " for ";

@@ -9,7 +9,7 @@
 
 namespace jq::cpu {
 
-// Those past `kAvx2` add oneDNN to it.
+// Those past `kAvx2` use oneDNN.
 enum class Level : uint8_t { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kAvx512Bf16, kAmx };
 
 // The best that this processor and this build have, unless JAXQUANT_CPU_LEVEL names a lower one.

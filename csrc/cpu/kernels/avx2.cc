@@ -74,6 +74,12 @@ void interleave(Bytes a, Bytes b, Bytes& low, Bytes& high) {
                             : _mm256_unpackhi_epi32(x, y));
 }
 
+// Stores each 16 bytes `stride` after the last.
+void scatter_lanes(Bytes values, std::byte* out, int64_t stride) {
+  _mm256_storeu2_m128i(reinterpret_cast<__m128i_u*>(out + stride),
+                       reinterpret_cast<__m128i_u*>(out), __m256i(values));
+}
+
 }  // namespace
 }  // namespace jq::cpu
 

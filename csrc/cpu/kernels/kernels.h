@@ -1,4 +1,4 @@
-// The inner loops. They are written once, over the vectors of portable.cc or of avx2.cc.
+// The inner loops. They are written once, over the vectors of portable.cc, avx2.cc or avx512.cc.
 #pragma once
 
 #include <cstddef>
@@ -99,6 +99,7 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;  // only in a build with oneDNN
 
 // silu(gate), for each of the 65,536 gates of a 16-bit dtype.
 const uint16_t* silu_table(DType dtype);

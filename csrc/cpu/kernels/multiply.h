@@ -20,7 +20,7 @@ struct Run {
   using Word = std::conditional_t<kIntegers, int32_t, float>;
   using Vector = std::conditional_t<kIntegers, Ints, Floats>;
 
-  Run(const std::byte* slab, int run, int strip) {
+  Run(const std::byte* slab, int64_t run, int strip) {
     const std::byte* from = slab + (run * kStrips + strip) * kBytes;
     JQ_UNROLL for (int half = 0; half < 2; ++half) {
       const std::byte* own = from + half * kBytes / 2;
@@ -65,12 +65,12 @@ void add_to_totals(const Slab& slab, int row, int column, Floats sums) {
 template <class T>
 JQ_KERNEL void stream_row(const Slab& slab, int row) {
   using R = Run<T>;
-  constexpr int kAtOnce = 4, kPrefetched = 2048;
+  constexpr int kAtOnce = std::min(kStrips, 4), kPrefetched = 2048;
   const int runs = slab.depth / R::kLength;
   const auto* a = reinterpret_cast<const typename R::Word*>(slab.a) + row * runs * R::kSteps;
   for (int first = 0; first < kStrips; first += kAtOnce) {
     typename R::Vector sums[kAtOnce][2] = {};
-    for (int run = 0; run < runs; ++run) {
+    for (int64_t run = 0; run < runs; ++run) {
       JQ_UNROLL for (int line = 0; line < kAtOnce * R::kBytes; line += 64) {
         prefetch(slab.b, (run * kStrips + first) * R::kBytes + line + kPrefetched);
       }
@@ -217,10 +217,8 @@ void prepare_int8(const int8_t* a, int count, Form form, std::byte* out) {
     const Shorts codes = read<Shorts>(a + i);
     Bytes pairs[2];
     interleave<4>(Bytes(Shorts(Ushorts(codes) << 8) >> 8), Bytes(codes >> 8), pairs[0], pairs[1]);
-    JQ_UNROLL for (int j = 0; j < 2; ++j) {
-      write(low_half(Ushorts(pairs[j])), out + 2 * i + 16 * j);
-      write(high_half(Ushorts(pairs[j])), out + 2 * i + 16 * j + (sizeof(Bytes) == 16 ? 8 : 32));
-    }
+    scatter_lanes(pairs[0], out + 2 * i, 32);
+    scatter_lanes(pairs[1], out + 2 * i + 16, 32);
   }
   for (; i < round_up(count, 4); ++i) {
     const int place = (i & ~3) | (i & 1) << 1 | (i & 2) >> 1;

@@ -84,6 +84,8 @@ void interleave(Bytes a, Bytes b, Bytes& low, Bytes& high) {
   high = Bytes(second);
 }
 
+void scatter_lanes(Bytes values, std::byte* out, int64_t) { memcpy(out, &values, sizeof(values)); }
+
 }  // namespace
 }  // namespace jq::cpu
 

@@ -19,12 +19,7 @@ void transpose_squares(const std::byte* in, int64_t in_stride, std::byte* out, i
     JQ_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = next[i];
   }
   JQ_UNROLL for (int i = 0; i < kSide; ++i) {
-    if constexpr (sizeof(Bytes) == 16) {
-      write(rows[i], out + i * out_stride);
-    } else {
-      write(low_half(Ushorts(rows[i])), out + i * out_stride);
-      write(high_half(Ushorts(rows[i])), out + (kSide + i) * out_stride);
-    }
+    scatter_lanes(rows[i], out + i * out_stride, kSide * out_stride);
   }
 }
 

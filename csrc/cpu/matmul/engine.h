@@ -7,12 +7,13 @@
 
 namespace jq::cpu {
 
-// How a product is cut up. A task is one block of rows times one panel, done slab by slab.
+// How a product is cut up. A task is one block of rows times a few panels, done slab by slab.
 struct Blocking {
   Form form;
   int slab_depth;
   int block_rows;
   int stored_rows;  // of a prepared block, whose last rows are zeros
+  int panels = 1;
 };
 
 class Engine {
@@ -21,6 +22,9 @@ class Engine {
   virtual ~Engine() = default;
 
   const Blocking& blocking() const { return blocking_; }
+
+  // Told of the activations that the next few slabs share.
+  virtual void expect(const std::byte* /*a*/, int /*depth*/) const {}
 
   // Adds the slab's sums to its totals, which are zeros if it is the `first`.
   virtual void multiply(const Slab& slab, bool first, int member) = 0;

@@ -20,6 +20,7 @@ int tune(const char* name, int fallback) { const char* t = getenv(name); return 
 
 // An odd number of cache lines, so that the rows of a slab fall into different cache sets.
 constexpr int kSlabDepth = 33 * 64;
+constexpr int64_t kCachedBytes = 256 << 10;
 constexpr int kTileRows = 16;  // of AMX. oneDNN leaves AMX for products of a few rows.
 
 // oneDNN asks OpenMP how many threads to use, both when it plans and when it runs.
@@ -105,6 +106,11 @@ class Runner {
   std::unordered_map<int, dnnl::memory> arguments_;
 };
 
+// oneDNN reads with strides, and waits for each line that is not in cache. This reads in order.
+void fetch(const std::byte* data, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(data + i, 0, 2);
+}
+
 bool needs_widening(DType weight, Form form) {
   return weight != DType::kInt8 && size_of(weight) < size_of(form);
 }
@@ -125,9 +131,20 @@ class OneDnnEngine final : public Engine {
         sums_(b.stored_rows * kPanelWidth * sizeof(int32_t), threads),
         workspace_(workspace_bytes(*primitives_), threads) {}
 
+  void expect(const std::byte* a, int depth) const override {
+    if (pf_ & 2 && blocking().panels > 1) fetch(a, blocking().stored_rows * depth * size_of(blocking().form));
+  }
+
+  const int pf_ = tune("JQ_PF", 3);
   void multiply(const Slab& slab, bool first, int member) override {
     const Form form = blocking().form;
-    if (widens_) kernels().widen(slab, form, widened_.part(member));
+    if (widens_) {
+      kernels().widen(slab, form, widened_.part(member));
+    } else if (pf_ & 4) {
+      volatile int32_t x = kernels().sum((const int8_t*)slab.b, slab.depth * kPanelWidth * size_of(form)); (void)x;
+    } else if (pf_ & 1) {
+      fetch(slab.b, slab.depth * kPanelWidth * size_of(form));
+    }
     const int which = slab.depth != blocking().slab_depth;
     const bool in_place = first && !slab.factors && form != Form::kUint8;
     int32_t* sums = sums_.part<int32_t>(member);
@@ -193,9 +210,13 @@ std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads, int64_t 
   const int rows = rows_per_block(p, threads, tune("JQ_ROWS", size_of(form) == 1 ? 256 : 128), kTileRows);
   const bool tiles = level() == Level::kAmx && form != Form::kFloat32;
   const int stored_rows = tiles ? round_up(rows, kTileRows) : rows + (form == Form::kUint8);
+  // Activations too many to stay in cache are fetched once for several panels.
+  const int64_t tasks = ceil_div<int64_t>(p.m, rows) * ceil_div<int64_t>(p.n, kPanelWidth);
+  const bool stay_in_cache = rows * depth * size_of(form) <= kCachedBytes;
+  const int panels = stay_in_cache ? 1 : std::clamp<int64_t>(tasks / threads, 1, tune("JQ_GROUP", 4));
   const CacheKey key = {form, depth, slab_depth, stored_rows};
   return std::make_unique<OneDnnEngine>(
-      Blocking{form, slab_depth, rows, stored_rows},
+      Blocking{form, slab_depth, rows, stored_rows, panels},
       cache->get(key, cache_size, [&] { return make_primitives(key); }), p.b.dtype, threads);
 }
 

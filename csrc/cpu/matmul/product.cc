@@ -52,19 +52,19 @@ class Product {
         block_bytes_(cut_.stored_rows * depth_ * size_of(cut_.form)),
         blocks_at_once_(std::clamp<int64_t>(kPreparedBytes / (block_bytes_ + 1), 1, blocks())),
         prepared_(blocks_at_once_ * block_bytes_),
-        totals_(cut_.stored_rows * kPanelWidth * sizeof(float), team_.size()),
+        totals_(cut_.stored_rows * kPanelWidth * sizeof(float), team_.size() * cut_.panels),
         factors_(params.block_scaled ? cut_.block_rows * sizeof(float) : 0, team_.size()),
         slabs_(packed ? 0 : cut_.slab_depth * kPanelWidth, team_.size()) {}
 
   void run() {
-    const int64_t panels = ceil_div<int64_t>(p_.n, kPanelWidth);
+    const int64_t width = cut_.panels * kPanelWidth, across = ceil_div(p_.n, width);
     for (int64_t first = 0; first < blocks(); first += blocks_at_once_) {
       const int64_t count = std::min(blocks_at_once_, blocks() - first);
       prepare(first, count);
-      team_.run(count * panels, [&](int64_t task, int member) {
-        const int64_t block = task / panels;
+      team_.run(count * across, [&](int64_t task, int member) {
+        const int64_t block = task / across;
         multiply(prepared_.part() + block * block_bytes_, (first + block) * cut_.block_rows,
-                 task % panels * kPanelWidth, member);
+                 task % across * width, member);
       });
     }
   }
@@ -94,20 +94,27 @@ class Product {
     });
   }
 
-  void multiply(const std::byte* block, int64_t row, int64_t column, int member) const {
-    Slab slab = {.b_dtype = p_.b.dtype,
-                 .rows = int(std::min<int64_t>(cut_.block_rows, p_.m - row)),
-                 .totals = totals_.part(member)};
-    memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float));
+  void multiply(const std::byte* block, int64_t row, int64_t first_column, int member) const {
+    Slab slab = {.b_dtype = p_.b.dtype, .rows = int(std::min<int64_t>(cut_.block_rows, p_.m - row))};
+    const auto for_each_panel = [&](auto visit) {
+      for (int i = 0; i < cut_.panels && first_column + i * kPanelWidth < p_.n; ++i) {
+        slab.totals = totals_.part(member * cut_.panels + i);
+        visit(first_column + i * kPanelWidth);
+      }
+    };
+    for_each_panel([&](int64_t) { memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float)); });
     for (int64_t k = 0; k < depth_; k += cut_.slab_depth) {
       slab.a = block + slab_offset(k);
-      slab.b = weights(column, k, member);
       slab.depth = slab_depth(k);
-      if (p_.block_scaled) slab.factors = block_factors(row, slab.rows, column, k, member);
-      engine_->multiply(slab, k == 0, member);
-      if (p_.b.dtype == DType::kFp8) kernels_.spread_nans(slab);
+      engine_->expect(slab.a, slab.depth);
+      for_each_panel([&](int64_t column) {
+        slab.b = weights(column, k, member);
+        if (p_.block_scaled) slab.factors = block_factors(row, slab.rows, column, k, member);
+        engine_->multiply(slab, k == 0, member);
+        if (p_.b.dtype == DType::kFp8) kernels_.spread_nans(slab);
+      });
     }
-    finish(slab, row, column);
+    for_each_panel([&](int64_t column) { finish(slab, row, column); });
   }
 
   int panel_width(int64_t column) const {
