@@ -14,7 +14,7 @@ from support.oracle import F32, FP8, Codes
 pytestmark = pytest.mark.only("cpu")
 
 # Every tail of a tile of rows, of a panel and of a run; two of oneDNN's slabs; two blocks of rows.
-SHAPES = [(1, 65, 131), (2, 64, 64), (3, 1, 1), (5, 70, 258), (8, 17, 2243), (263, 130, 129)]
+SHAPES = [(1, 65, 131), (2, 64, 64), (3, 1, 1), (5, 70, 258), (8, 17, 200), (35, 17, 2243), (263, 130, 129)]
 
 
 def whole(values):
@@ -49,7 +49,7 @@ def test_all_127_at_depth_32_gives_516128(on, m):
     assert (both_layouts(on, a, b) == 516_128).all()
 
 
-@pytest.mark.parametrize("m", [2, 18])
+@pytest.mark.parametrize("m", [2, 18, 34])
 def test_the_last_unit_of_the_largest_sums_is_right(on, m):
     """The zero point takes all but a few units away, so a sum that went through a float shows."""
     k = 131_071
@@ -64,7 +64,7 @@ def test_the_last_unit_of_the_largest_sums_is_right(on, m):
 
 @pytest.mark.parametrize("zero_point", [77, -(2**21), 2**31 - 1])
 def test_int8_epilogue_has_the_bits_of_one_fused_multiply_add(on, zero_point):
-    a, b = data.operands("int8_zero_point", 19, 70, 300)
+    a, b = data.operands("int8_zero_point", 39, 70, 300)
     a.zero_point[:] = zero_point
     bias = data.floats((70,), "float32")
     bracket = (a.values.astype(np.int64) - zero_point) @ b.values.T.astype(np.int64)
@@ -73,7 +73,7 @@ def test_int8_epilogue_has_the_bits_of_one_fused_multiply_add(on, zero_point):
 
 
 @pytest.mark.parametrize("swap", [False, True], ids=["weight", "activation"])
-@pytest.mark.parametrize("rows", [2, 7])
+@pytest.mark.parametrize("rows", [2, 7, 18])
 def test_every_fp8_code_is_read_exactly(on, rows, swap):
     """Subnormals too; and a NaN spoils its own row alone."""
     codes = np.zeros((256, 131), np.uint8)
@@ -87,7 +87,7 @@ def test_every_fp8_code_is_read_exactly(on, rows, swap):
 @pytest.mark.parametrize("w_dtype", data.FLOATS)
 @pytest.mark.parametrize("x_dtype", data.FLOATS)
 def test_packed_float_weight(on, x_dtype, w_dtype):
-    for m, n, k in (SHAPES if x_dtype == w_dtype else SHAPES[3:4]) + [(3, 5, 0), (0, 5, 3)]:
+    for m, n, k in (SHAPES if x_dtype == w_dtype else SHAPES[5:6]) + [(3, 5, 0), (0, 5, 3)]:
         x, w, bias = (
             data.summable((m, k), x_dtype),
             data.summable((n, k), w_dtype),

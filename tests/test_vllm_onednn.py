@@ -91,7 +91,7 @@ def test_cache_holds_as_many_primitives_as_asked(on):
         weight = on.put(np.ones((k, 4096), np.int8))
         handler = vllm_ops.create_onednn_scaled_mm(weight, 1.0, "float32", False, False, size)
         before = _core.cached_onednn_primitives()
-        for m in (16, 32, 48, 64, 16):
+        for m in (48, 64, 80, 96, 48):
             x = np.ones((m, k), np.int8)
             assert (
                 on.call(vllm_ops.onednn_scaled_mm, handler, x, None, 1.0, None, None, None) == k

@@ -84,7 +84,9 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* frame) {
           .RemainingArgs()
           .RemainingRets()
           .Attrs()
-          .To([](auto... call) { return handle(kOperations[kIndex], cpu::CpuBackend(cpu::Threading::kOwnPool), call...); })
+          .To([](auto... call) {
+            return handle(kOperations[kIndex], cpu::CpuBackend(cpu::Threading::kOwnPool), call...);
+          })
           .release();
   return handler->Call(frame);
 }

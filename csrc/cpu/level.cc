@@ -77,7 +77,9 @@ std::vector<std::string> level_names() { return {kNames, kNames + int(level()) +
 std::string describe() {
   if (!check_level().ok()) return "none: " + check_level().message;
   std::string text = level_names().back();
-  text += level() == Level::kPortable ? " (generic vector kernels" : level() < Level::kAvx512Vnni ? " (AVX2 kernels" : " (AVX-512 kernels";
+  text += level() == Level::kPortable    ? " (generic vector kernels"
+          : level() < Level::kAvx512Vnni ? " (AVX2 kernels"
+                                         : " (AVX-512 kernels";
 #if JQ_WITH_ONEDNN
   if (level() > Level::kAvx2) {
     text += ", and oneDNN " + onednn::version() + " for ";

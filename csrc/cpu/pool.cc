@@ -95,7 +95,8 @@ struct Pool {
 
 // Never destroyed, since its threads never end. A forked child has none of them, and starts afresh.
 Pool* pool = new Pool;
-[[maybe_unused]] const int kWatchesForks = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+[[maybe_unused]] const int kWatchesForks =
+    pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
 
 }  // namespace
 

@@ -58,8 +58,8 @@ class Quantizer {
       for (int64_t band = 0; band < bands; ++band) share_band(band);
       return;
     }
-    int64_t per_task = std::min(ceil_div(kTaskSize, band_size + 16),
-                                ceil_div<int64_t>(bands, team_.size()));
+    int64_t per_task =
+        std::min(ceil_div(kTaskSize, band_size + 16), ceil_div<int64_t>(bands, team_.size()));
     if (p_.transposed && p_.grouping.group_rows == 1) {
       per_task = round_up(per_task, RowSource::kTransposedRows);
     }

@@ -28,9 +28,9 @@ class RowSource {
 
   // Valid until the next call. Asking again for the same part costs nothing.
   RowPart get(int64_t row, int64_t begin, int64_t end) {
-    const void* values = p_.transposed                      ? gather(row)
+    const void* values = p_.transposed                     ? gather(row)
                          : p_.producer == Producer::kPlain ? address(p_.x, row)
-                                                            : produce(row, begin, end);
+                                                           : produce(row, begin, end);
     return {values, p_.x.dtype, begin, end, p_.grouping.group_columns};
   }
 

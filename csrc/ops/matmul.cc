@@ -184,7 +184,8 @@ Status panel_matmul(const Call& call, const Backend& backend) {
   p.k = a->columns();
   if (quantises) {
     JQ_TRY(as_matrix("codes", codes, {weight}, p.m, p.k, p.a));
-    JQ_REQUIRE(codes_scale && codes_scale->rows() == p.m, "the scale must have a row for each of a");
+    JQ_REQUIRE(codes_scale && codes_scale->rows() == p.m,
+               "the scale must have a row for each of a");
     in.a_scale = codes_scale;
   }
   JQ_TRY(read_panels(in, call.options, p));

@@ -21,8 +21,9 @@ struct Operation {
 };
 
 inline constexpr Operation kOperations[] = {
-    {"quantize", 8, quantize}, {"dequantize", 3, dequantize}, {"scaled_matmul", 8, scaled_matmul},
-    {"linear", 5, linear},     {"sum_rows", 2, sum_rows},     {"transpose", 1, transpose},
+    {"quantize", 8, quantize},           {"dequantize", 3, dequantize},
+    {"scaled_matmul", 8, scaled_matmul}, {"linear", 5, linear},
+    {"sum_rows", 2, sum_rows},           {"transpose", 1, transpose},
     {"panel_matmul", 8, panel_matmul},
 };
 

@@ -1,4 +1,4 @@
-"""The CPU back end, with packed weights, beside XLA's and torch's products and the memory's speed."""
+"""The CPU back end, with packed weights, beside XLA, torch and the speed of memory."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -89,4 +89,4 @@ void scatter_lanes(Bytes values, std::byte* out, int64_t stride) {
 #pragma clang attribute pop
 #endif
 
-constinit const jq::cpu::Kernels jq::cpu::kAvx2Kernels = kTable;
+constinit const jq::cpu::Kernels jq::cpu::kAvx2Kernels = make_table();

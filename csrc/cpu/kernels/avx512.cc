@@ -1,4 +1,4 @@
-// The kernels for AVX-512. See avx2.cc for what each function must do.
+// The kernels for AVX-512 with VNNI. See avx2.cc for what each function must do.
 #pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 warns about its own intrinsics
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
@@ -8,10 +8,11 @@
 #include "cpu/kernels/prelude.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c"))), \
-                             apply_to = function)
+#pragma clang attribute push(                                                          \
+    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c"))), \
+    apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
 #endif
 
 namespace jq::cpu {
@@ -51,8 +52,16 @@ Floats fused_multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 Ints multiply_add(Ints a, Ints b, Ints c) {
-  return c + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  return Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
 }
+
+// Adds to each lane of `c` the four products of its bytes in `a` and `b`.
+Ints add_byte_products(Ubytes a, Bytes b, Ints c) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // GCC copies the intrinsic's sums about
+  return c;
+}
+
+int32_t sum_lanes(Ints values) { return _mm512_reduce_add_epi32(__m512i(values)); }
 
 Ints sum_bytes(Bytes values) {
   const __m512i pairs = _mm512_maddubs_epi16(_mm512_set1_epi8(1), __m512i(values));
@@ -82,9 +91,10 @@ void scatter_lanes(Bytes values, std::byte* out, int64_t stride) {
 }  // namespace jq::cpu
 
 #include "cpu/kernels/table.h"
+#include "cpu/kernels/vnni.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
 #endif
 
-constinit const jq::cpu::Kernels jq::cpu::kAvx512Kernels = kTable;
+constinit const jq::cpu::Kernels jq::cpu::kAvx512Kernels = make_table(multiply_bytes);

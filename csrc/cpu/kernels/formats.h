@@ -30,7 +30,8 @@ void write(Vector vector, void* to) {
 
 // The address may lie past the end of the array.
 void prefetch(const void* base, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead), 0,
+                     2);
 }
 
 Floats magnitude(Floats values) { return Floats(Uints(values) & 0x7fffffff); }
@@ -81,7 +82,9 @@ void store(Floats values, Float16* to) {
 
 Floats round_like(float, Floats values) { return values; }
 Floats round_like(Float16, Floats values) { return from_float16(to_float16(values)); }
-Floats round_like(Bfloat16, Floats values) { return Floats(round_to_bfloat16(values) & 0xffff0000); }
+Floats round_like(Bfloat16, Floats values) {
+  return Floats(round_to_bfloat16(values) & 0xffff0000);
+}
 
 // The lanes that a step of `for_each_vector` covers: all of them, or the first few.
 struct AllLanes {};

@@ -65,7 +65,6 @@ struct Epilogue {
 };
 
 inline constexpr int kVectorSlabDepth = kScaleBlock;  // the most that `multiply` takes
-inline constexpr int kStreamedRows = 2;  // up to this many, `multiply` widens only in registers
 
 struct Kernels {
   // Conversions, with the formats' own rounding.
@@ -91,6 +90,7 @@ struct Kernels {
   // Products. `prepare` pads `count` activations with zeros, up to `depth`.
   void (*prepare)(const void* a, DType dtype, int count, int depth, Form form, std::byte* out);
   void (*multiply)(const Slab& slab);
+  void (*multiply_bytes)(const Slab& slab);  // by `Form::kInt8`; null without AVX-512 VNNI
   void (*widen)(const Slab& slab, Form form, std::byte* out);  // to a bfloat16 or float32 panel
   void (*add_sums)(const Slab& slab, const void* sums, const int32_t* excess);
   void (*spread_nans)(const Slab& slab);  // of an fp8 weight, which widening reads as numbers

@@ -8,13 +8,16 @@ namespace {
 
 constexpr int kStripWidth = 2 * kLanes;  // the columns of a panel that are widened together
 constexpr int kStrips = kPanelWidth / kStripWidth;
-constexpr int kTileRows = 6;  // 12 sums, a strip, an activation and a product fill 16 registers
+constexpr int kStreamedRows = 2;  // up to this many, weights are widened only in registers
+constexpr int kTileRows = 6;      // 12 sums, a strip, an activation and a product fill 16 registers
 
 // One run of K in one strip, widened. Each step is one multiply-add, by one `Word` of activations.
 template <class T>
 struct Run {
   static constexpr bool kIntegers = std::is_same_v<T, int8_t>;
-  static constexpr int kLength = kIntegers ? 4 : sizeof(T) == 4 || std::is_same_v<T, Float16> ? 1 : 2;
+  static constexpr int kLength = kIntegers                                      ? 4
+                                 : sizeof(T) == 4 || std::is_same_v<T, Float16> ? 1
+                                                                                : 2;
   static constexpr int kSteps = std::min(kLength, 2);
   static constexpr int kBytes = kStripWidth * kLength * sizeof(T);
   using Word = std::conditional_t<kIntegers, int32_t, float>;
@@ -29,7 +32,8 @@ struct Run {
         steps[1][half] = Ints(read<Shorts>(own) >> 8);
       } else if constexpr (std::is_same_v<T, Fp8>) {
         const Ushorts codes = read<Ushorts>(from);
-        const Ushorts even = fp8_to_float16(Shorts(codes << 8)), odd = fp8_to_float16(Shorts(codes));
+        const Ushorts even = fp8_to_float16(Shorts(codes << 8)),
+                      odd = fp8_to_float16(Shorts(codes));
         steps[0][half] = from_float16(half ? high_half(even) : low_half(even));
         steps[1][half] = from_float16(half ? high_half(odd) : low_half(odd));
       } else if constexpr (std::is_same_v<T, Bfloat16>) {
@@ -61,6 +65,22 @@ void add_to_totals(const Slab& slab, int row, int column, Floats sums) {
   write(load(totals) + (slab.factors ? sums * slab.factors[row] : sums), totals);
 }
 
+// Spreads the prefetches of the weights that come next over the work on those in hand.
+class Lookahead {
+ public:
+  Lookahead(const std::byte* slab, int offset, int bytes, int steps)
+      : next_(reinterpret_cast<uintptr_t>(slab) + offset),
+        stride_(std::min(64, ceil_div(bytes, steps))) {}
+
+  void step() {
+    prefetch(reinterpret_cast<const void*>(next_), 0);
+    next_ += stride_;
+  }
+
+ private:
+  uintptr_t next_, stride_;
+};
+
 // With one row the product is a stream of weights, which go from memory straight to registers.
 template <class T>
 JQ_KERNEL void stream_row(const Slab& slab, int row) {
@@ -89,51 +109,66 @@ JQ_KERNEL void stream_row(const Slab& slab, int row) {
   }
 }
 
-template <int kRows, class Word, class Vector>
-JQ_KERNEL __attribute__((noinline)) void multiply_tile(const Slab& slab, int first_row, int column,
-                                                       const Vector* strip, int64_t steps) {
-  const Word* a = reinterpret_cast<const Word*>(slab.a) + first_row * steps;
+// One strip of a slab, widened.
+template <class T>
+struct Strip {
+  typename Run<T>::Vector vectors[2 * kVectorSlabDepth];
+  int column;
+  int64_t steps;
+};
+
+template <int kRows, class T>
+JQ_KERNEL __attribute__((noinline)) void multiply_tile(const Slab& slab, int first_row,
+                                                       const Strip<T>& strip, Lookahead& shared) {
+  using Vector = typename Run<T>::Vector;
+  const int64_t steps = strip.steps;
+  const auto* a = reinterpret_cast<const typename Run<T>::Word*>(slab.a) + first_row * steps;
+  Lookahead ahead = shared;
   Vector sums[kRows][2] = {};
-#pragma GCC unroll 2
-  for (int64_t step = 0; step < steps; ++step) {
-    const Vector left = strip[2 * step], right = strip[2 * step + 1];
-    JQ_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Vector value = splat(a[row * steps + step]);
-      sums[row][0] = multiply_add(value, left, sums[row][0]);
-      sums[row][1] = multiply_add(value, right, sums[row][1]);
+  for (const Vector* b = strip.vectors; b < strip.vectors + 2 * steps;) {
+    ahead.step();
+    JQ_UNROLL for (int step = 0; step < 2; ++step, ++a, b += 2) {
+      const Vector left = b[0], right = b[1];
+      JQ_UNROLL for (int row = 0; row < kRows; ++row) {
+        const Vector value = splat(a[row * steps]);
+        sums[row][0] = multiply_add(value, left, sums[row][0]);
+        sums[row][1] = multiply_add(value, right, sums[row][1]);
+      }
     }
   }
+  shared = ahead;
   JQ_UNROLL for (int i = 0; i < 2 * kRows; ++i) {
-    add_to_totals(slab, first_row + i / 2, column + i % 2 * kLanes, sums[i / 2][i % 2]);
+    add_to_totals(slab, first_row + i / 2, strip.column + i % 2 * kLanes, sums[i / 2][i % 2]);
   }
 }
 
-template <int kRows, class Word, class Vector>
-void multiply_strip(const Slab& slab, int row, int column, const Vector* strip, int steps) {
-  // A last tile of one or two rows would wait on its own sums, so two tiles of four take its place.
-  const auto leaves_few = [&] { return kRows > 4 && slab.rows - row == 8; };
-  for (; row + kRows <= slab.rows && !leaves_few(); row += kRows) {
-    multiply_tile<kRows, Word>(slab, row, column, strip, steps);
+template <int kRows, class T>
+void multiply_strip(const Slab& slab, int row, const Strip<T>& strip, Lookahead& ahead) {
+  // A last tile of two rows would wait on its own sums, so eight rows make two tiles of four.
+  for (; row + kRows <= slab.rows && !(kRows > 4 && slab.rows - row == 8); row += kRows) {
+    multiply_tile<kRows>(slab, row, strip, ahead);
   }
-  if constexpr (kRows > 1) multiply_strip<kRows - 1, Word>(slab, row, column, strip, steps);
+  if constexpr (kRows > 1) multiply_strip<kRows - 1>(slab, row, strip, ahead);
 }
 
 // With more rows, each strip is widened once, into the first-level cache.
 template <class T>
 JQ_KERNEL void multiply_rows(const Slab& slab) {
   using R = Run<T>;
-  const int runs = slab.depth / R::kLength;
-  typename R::Vector wide[2 * kVectorSlabDepth];
-  for (int strip = 0; strip < kStrips; ++strip) {
+  const int runs = slab.depth / R::kLength, bytes = runs * R::kBytes;
+  Strip<std::conditional_t<R::kIntegers, int8_t, float>> strip;
+  strip.steps = runs * R::kSteps;
+  for (int index = 0; index < kStrips; ++index) {
     for (int run = 0; run < runs; ++run) {
-      prefetch(slab.b, ((kStrips + strip) * runs + run) * R::kBytes);  // the next slab
-      const R b(slab.b, run, strip);
+      const R b(slab.b, run, index);
       JQ_UNROLL for (int i = 0; i < 2 * R::kSteps; ++i) {
-        wide[2 * R::kSteps * run + i] = b.steps[i / 2][i % 2];
+        strip.vectors[2 * R::kSteps * run + i] = b.steps[i / 2][i % 2];
       }
     }
-    multiply_strip<kTileRows, typename R::Word>(slab, 0, strip * kStripWidth, wide,
-                                                runs * R::kSteps);
+    strip.column = index * kStripWidth;
+    Lookahead ahead(slab.b, (kStrips + index) * bytes, bytes,
+                    ceil_div(slab.rows, kTileRows) * strip.steps / 2);
+    multiply_strip<kTileRows>(slab, 0, strip, ahead);
   }
 }
 
@@ -157,7 +192,8 @@ JQ_KERNEL void widen_slab(const Slab& slab, Form form, std::byte* out) {
           JQ_UNROLL for (int half = 0; half < 2; ++half) {
             const int column = strip * kStripWidth + half * kLanes;
             if (form == Form::kBfloat16) {  // only fp8 comes here, and needs no rounding
-              const Uints pair = Uints(b.steps[0][half]) >> 16 | Uints(b.steps[R::kSteps - 1][half]);
+              const Uints pair =
+                  Uints(b.steps[0][half]) >> 16 | Uints(b.steps[R::kSteps - 1][half]);
               write(pair, words + run * kPanelWidth + column);
               continue;
             }
@@ -228,9 +264,8 @@ void prepare_int8(const int8_t* a, int count, Form form, std::byte* out) {
 
 template <class T>
 void prepare_fp8(const Fp8* a, int count, T* out) {
-  for_each_vector(0, count, [=](int64_t i, auto lanes) {
-    store(load(a + i, lanes) * 256.0f, out + i, lanes);
-  });
+  for_each_vector(
+      0, count, [=](int64_t i, auto lanes) { store(load(a + i, lanes) * 256.0f, out + i, lanes); });
 }
 
 JQ_KERNEL void prepare(const void* a, DType dtype, int count, int depth, Form form,

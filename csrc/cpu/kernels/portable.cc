@@ -73,7 +73,8 @@ Ints sum_bytes(Bytes values) {
 
 template <int kSize>
 void interleave(Bytes a, Bytes b, Bytes& low, Bytes& high) {
-  using Vector = std::conditional_t<kSize == 1, Bytes, std::conditional_t<kSize == 2, Shorts, Ints>>;
+  using Vector =
+      std::conditional_t<kSize == 1, Bytes, std::conditional_t<kSize == 2, Shorts, Ints>>;
   constexpr int kCount = 16 / kSize;
   Vector first, second;
   JQ_UNROLL for (int i = 0; i < kCount; ++i) {
@@ -91,4 +92,4 @@ void scatter_lanes(Bytes values, std::byte* out, int64_t) { memcpy(out, &values,
 
 #include "cpu/kernels/table.h"
 
-constinit const jq::cpu::Kernels jq::cpu::kPortableKernels = kTable;
+constinit const jq::cpu::Kernels jq::cpu::kPortableKernels = make_table();

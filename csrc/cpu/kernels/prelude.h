@@ -17,13 +17,13 @@ static_assert(std::endian::native == std::endian::little);
 #define JQ_KERNEL __attribute__((flatten))
 
 // `Halves` has as many lanes as `Floats`; the others have as many bytes.
-#define JQ_DEFINE_VECTORS(bytes)                                   \
-  constexpr int kLanes = (bytes) / 4;                              \
-  using Floats = float __attribute__((vector_size(bytes)));        \
-  using Ints = int32_t __attribute__((vector_size(bytes)));        \
-  using Uints = uint32_t __attribute__((vector_size(bytes)));      \
-  using Shorts = int16_t __attribute__((vector_size(bytes)));      \
-  using Ushorts = uint16_t __attribute__((vector_size(bytes)));    \
-  using Bytes = int8_t __attribute__((vector_size(bytes)));        \
-  using Ubytes = uint8_t __attribute__((vector_size(bytes)));      \
+#define JQ_DEFINE_VECTORS(bytes)                                \
+  constexpr int kLanes = (bytes) / 4;                           \
+  using Floats = float __attribute__((vector_size(bytes)));     \
+  using Ints = int32_t __attribute__((vector_size(bytes)));     \
+  using Uints = uint32_t __attribute__((vector_size(bytes)));   \
+  using Shorts = int16_t __attribute__((vector_size(bytes)));   \
+  using Ushorts = uint16_t __attribute__((vector_size(bytes))); \
+  using Bytes = int8_t __attribute__((vector_size(bytes)));     \
+  using Ubytes = uint8_t __attribute__((vector_size(bytes)));   \
   using Halves = uint16_t __attribute__((vector_size((bytes) / 2)))

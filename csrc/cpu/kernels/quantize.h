@@ -114,7 +114,8 @@ JQ_KERNEL void encode_row(const RowPart& part, Scalers scalers, int8_t* codes) {
   if (part.group_columns == 1) {
     return for_each_vector(part.begin, part.end, [=](int64_t i, auto lanes) {
       const ZeroPoint zero_point(load(scalers.zero_point + i, lanes));
-      const Ints found = to_codes<kRule>(load(row + i, lanes), load(factors + i, lanes), zero_point);
+      const Ints found =
+          to_codes<kRule>(load(row + i, lanes), load(factors + i, lanes), zero_point);
       store(found & (magnitude(load(scalers.multiplier + i, lanes)) != INFINITY), codes + i, lanes);
     });
   }

@@ -10,24 +10,27 @@
 namespace jq::cpu {
 namespace {
 
-constexpr Kernels kTable = {
-    .to_float32 = to_float32,
-    .from_float32 = from_float32,
-    .transpose = transpose,
-    .sum = sum,
-    .silu_mul = silu_mul,
-    .add = add,
-    .rms_norm = rms_norm,
-    .measure = measure,
-    .encode = encode,
-    .decode = decode,
-    .prepare = prepare,
-    .multiply = multiply,
-    .widen = widen_slab,
-    .add_sums = add_sums,
-    .spread_nans = spread_nans,
-    .finish = finish,
-};
+constexpr Kernels make_table(void (*multiply_bytes)(const Slab&) = nullptr) {
+  return {
+      .to_float32 = to_float32,
+      .from_float32 = from_float32,
+      .transpose = transpose,
+      .sum = sum,
+      .silu_mul = silu_mul,
+      .add = add,
+      .rms_norm = rms_norm,
+      .measure = measure,
+      .encode = encode,
+      .decode = decode,
+      .prepare = prepare,
+      .multiply = multiply,
+      .multiply_bytes = multiply_bytes,
+      .widen = widen_slab,
+      .add_sums = add_sums,
+      .spread_nans = spread_nans,
+      .finish = finish,
+  };
+}
 
 }  // namespace
 }  // namespace jq::cpu

@@ -5,6 +5,7 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <dnnl.hpp>
 
 #include "cpu/matmul/primitive_cache.h"
@@ -15,8 +16,6 @@ namespace {
 
 using Type = dnnl::memory::data_type;
 using Tag = dnnl::memory::format_tag;
-
-int tune(const char* name, int fallback) { const char* t = getenv(name); return t ? atoi(t) : fallback; }
 
 // An odd number of cache lines, so that the rows of a slab fall into different cache sets.
 constexpr int kSlabDepth = 33 * 64;
@@ -62,6 +61,9 @@ struct Primitive {
     matmul = dnnl::matmul(desc);
   }
 
+  inline static std::atomic<int64_t> made = 0;
+
+  int64_t id = made++;
   dnnl::matmul::primitive_desc desc;
   dnnl::matmul matmul;
 };
@@ -72,7 +74,8 @@ using Primitives = std::vector<Primitive>;
 Primitives make_primitives(const CacheKey& key) {
   Primitives primitives;
   primitives.emplace_back(key.form, key.rows, key.slab_depth);
-  if (const int rest = key.depth % key.slab_depth) primitives.emplace_back(key.form, key.rows, rest);
+  if (const int rest = key.depth % key.slab_depth)
+    primitives.emplace_back(key.form, key.rows, rest);
   return primitives;
 }
 
@@ -81,34 +84,40 @@ auto* cache = new PrimitiveCache<Primitives>;
 [[maybe_unused]] const int kWatchesForks =
     pthread_atfork(nullptr, nullptr, [] { cache = new PrimitiveCache<Primitives>; });
 
-// One thread's way to run one primitive.
+// Runs primitives on one thread, which keeps it: describing the arguments anew is not cheap.
 class Runner {
  public:
   void run(const Primitive& primitive, const void* a, const void* b, void* sums, void* workspace) {
     const OneThread one_thread;
-    if (!stream_) {
-      stream_ = dnnl::stream(processor());
+    if (id_ != primitive.id) {
       const dnnl::matmul::primitive_desc& desc = primitive.desc;
       arguments_ = {{DNNL_ARG_SRC, {desc.src_desc(), processor(), nullptr}},
                     {DNNL_ARG_WEIGHTS, {desc.weights_desc(), processor(), nullptr}},
                     {DNNL_ARG_DST, {desc.dst_desc(), processor(), nullptr}},
-                    {DNNL_ARG_SCRATCHPAD, {desc.scratchpad_desc(), processor(), workspace}}};
+                    {DNNL_ARG_SCRATCHPAD, {desc.scratchpad_desc(), processor(), nullptr}}};
+      id_ = primitive.id;
     }
     arguments_[DNNL_ARG_SRC].set_data_handle(const_cast<void*>(a));
     arguments_[DNNL_ARG_WEIGHTS].set_data_handle(const_cast<void*>(b));
     arguments_[DNNL_ARG_DST].set_data_handle(sums);
+    if (workspace) arguments_[DNNL_ARG_SCRATCHPAD].set_data_handle(workspace);
     primitive.matmul.execute(stream_, arguments_);
     stream_.wait();
   }
 
  private:
-  dnnl::stream stream_;
+  int64_t id_ = -1;
+  dnnl::stream stream_{processor()};
   std::unordered_map<int, dnnl::memory> arguments_;
 };
 
 // oneDNN reads with strides, and waits for each line that is not in cache. This reads in order.
 void fetch(const std::byte* data, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(data + i, 0, 2);
+  constexpr int64_t kPrefetched = 2048;
+  for (int64_t i = 0; i < bytes; i += 64) {
+    __builtin_prefetch(data + std::min(i + kPrefetched, bytes), 0, 2);
+    [[maybe_unused]] const std::byte waited_for = *static_cast<const volatile std::byte*>(data + i);
+  }
 }
 
 bool needs_widening(DType weight, Form form) {
@@ -126,31 +135,27 @@ class OneDnnEngine final : public Engine {
       : Engine(b),
         primitives_(std::move(primitives)),
         widens_(needs_widening(weight, b.form)),
-        runners_(threads * primitives_->size()),
         widened_(widens_ ? b.slab_depth * kPanelWidth * size_of(b.form) : 0, threads),
         sums_(b.stored_rows * kPanelWidth * sizeof(int32_t), threads),
         workspace_(workspace_bytes(*primitives_), threads) {}
 
   void expect(const std::byte* a, int depth) const override {
-    if (pf_ & 2 && blocking().panels > 1) fetch(a, blocking().stored_rows * depth * size_of(blocking().form));
+    fetch(a, blocking().stored_rows * depth * size_of(blocking().form));
   }
 
-  const int pf_ = tune("JQ_PF", 3);
   void multiply(const Slab& slab, bool first, int member) override {
     const Form form = blocking().form;
     if (widens_) {
       kernels().widen(slab, form, widened_.part(member));
-    } else if (pf_ & 4) {
-      volatile int32_t x = kernels().sum((const int8_t*)slab.b, slab.depth * kPanelWidth * size_of(form)); (void)x;
-    } else if (pf_ & 1) {
+    } else {
       fetch(slab.b, slab.depth * kPanelWidth * size_of(form));
     }
     const int which = slab.depth != blocking().slab_depth;
     const bool in_place = first && !slab.factors && form != Form::kUint8;
     int32_t* sums = sums_.part<int32_t>(member);
-    runners_[member * primitives_->size() + which].run(
-        (*primitives_)[which], slab.a, widens_ ? widened_.part(member) : slab.b,
-        in_place ? slab.totals : sums, workspace_.part(member));
+    thread_local Runner runners[2];
+    runners[which].run((*primitives_)[which], slab.a, widens_ ? widened_.part(member) : slab.b,
+                       in_place ? slab.totals : sums, workspace_.part(member));
     if (in_place) return;
     // A row of zeros, shifted like the others, has summed exactly what the shift adds.
     const int32_t* excess = sums + (blocking().stored_rows - 1) * kPanelWidth;
@@ -160,16 +165,22 @@ class OneDnnEngine final : public Engine {
  private:
   const std::shared_ptr<const Primitives> primitives_;
   const bool widens_;
-  std::vector<Runner> runners_;
   const Scratch widened_, sums_, workspace_;
 };
 
 // VNNI multiplies unsigned bytes by signed ones.
 Form form_for(const MatmulParams& p) {
   if (p.b.dtype == DType::kInt8) return level() == Level::kAmx ? Form::kInt8 : Form::kUint8;
-  const bool fits = p.b.dtype == DType::kFp8 ||
-                    (p.a.dtype == DType::kBfloat16 && p.b.dtype == DType::kBfloat16);
+  const bool fits =
+      p.b.dtype == DType::kFp8 || (p.a.dtype == DType::kBfloat16 && p.b.dtype == DType::kBfloat16);
   return fits && level() >= Level::kAvx512Bf16 ? Form::kBfloat16 : Form::kFloat32;
+}
+
+// Up to this many rows a product is bound by memory, and only the vector kernels multiply while
+// they fetch.
+int few_rows(DType weight) {
+  if (level() < Level::kAvx512Vnni) return 2;
+  return weight == DType::kInt8 ? 32 : 16;
 }
 
 Level level_of(dnnl::cpu_isa isa) {
@@ -203,17 +214,17 @@ std::string version() {
 std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads, int64_t cache_size) {
   const Form form = form_for(p);
   if (level() < (p.b.dtype == DType::kInt8 ? Level::kAvxVnni : Level::kAvx512Vnni)) return nullptr;
-  if (p.k == 0 || p.m <= tune("JQ_FEW", kStreamedRows)) return nullptr;
+  if (p.k == 0 || p.m <= few_rows(p.b.dtype)) return nullptr;
 
   const int64_t depth = round_up<int64_t>(p.k, kPanelDepthMultiple);
-  const int slab_depth = std::min<int64_t>(depth, p.block_scaled ? kScaleBlock : tune("JQ_DEPTH", kSlabDepth));
-  const int rows = rows_per_block(p, threads, tune("JQ_ROWS", size_of(form) == 1 ? 256 : 128), kTileRows);
+  const int slab_depth = std::min<int64_t>(depth, p.block_scaled ? kScaleBlock : kSlabDepth);
+  const int rows = rows_per_block(p, threads, size_of(form) == 1 ? 256 : 128, kTileRows);
   const bool tiles = level() == Level::kAmx && form != Form::kFloat32;
   const int stored_rows = tiles ? round_up(rows, kTileRows) : rows + (form == Form::kUint8);
   // Activations too many to stay in cache are fetched once for several panels.
   const int64_t tasks = ceil_div<int64_t>(p.m, rows) * ceil_div<int64_t>(p.n, kPanelWidth);
   const bool stay_in_cache = rows * depth * size_of(form) <= kCachedBytes;
-  const int panels = stay_in_cache ? 1 : std::clamp<int64_t>(tasks / threads, 1, tune("JQ_GROUP", 4));
+  const int panels = stay_in_cache ? 1 : std::clamp<int64_t>(tasks / threads, 1, 4);
   const CacheKey key = {form, depth, slab_depth, stored_rows};
   return std::make_unique<OneDnnEngine>(
       Blocking{form, slab_depth, rows, stored_rows, panels},

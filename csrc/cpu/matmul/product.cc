@@ -20,7 +20,9 @@ class VectorEngine final : public Engine {
  public:
   VectorEngine(Form form, int rows) : Engine({form, kVectorSlabDepth, rows, rows}) {}
 
-  void multiply(const Slab& slab, bool, int) override { kernels().multiply(slab); }
+  void multiply(const Slab& slab, bool, int) override {
+    (blocking().form == Form::kInt8 ? kernels().multiply_bytes : kernels().multiply)(slab);
+  }
 };
 
 std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads,
@@ -28,7 +30,9 @@ std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads,
 #if JQ_WITH_ONEDNN
   if (auto engine = onednn::make_engine(p, threads, cache_size)) return engine;
 #endif
-  const Form form = p.b.dtype == DType::kInt8 ? Form::kInt16Pairs : Form::kFloat32;
+  const Form form = p.b.dtype != DType::kInt8  ? Form::kFloat32
+                    : kernels().multiply_bytes ? Form::kInt8
+                                               : Form::kInt16Pairs;
   return std::make_unique<VectorEngine>(form, rows_per_block(p, threads, 192, 6));
 }
 
@@ -95,14 +99,16 @@ class Product {
   }
 
   void multiply(const std::byte* block, int64_t row, int64_t first_column, int member) const {
-    Slab slab = {.b_dtype = p_.b.dtype, .rows = int(std::min<int64_t>(cut_.block_rows, p_.m - row))};
+    Slab slab = {.b_dtype = p_.b.dtype,
+                 .rows = int(std::min<int64_t>(cut_.block_rows, p_.m - row))};
     const auto for_each_panel = [&](auto visit) {
       for (int i = 0; i < cut_.panels && first_column + i * kPanelWidth < p_.n; ++i) {
         slab.totals = totals_.part(member * cut_.panels + i);
         visit(first_column + i * kPanelWidth);
       }
     };
-    for_each_panel([&](int64_t) { memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float)); });
+    for_each_panel(
+        [&](int64_t) { memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float)); });
     for (int64_t k = 0; k < depth_; k += cut_.slab_depth) {
       slab.a = block + slab_offset(k);
       slab.depth = slab_depth(k);
