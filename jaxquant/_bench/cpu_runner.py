@@ -1,6 +1,7 @@
 """Checks and times the CPU suite, in which some peers take a thousand times as long as others.
 
-So each contestant is checked on one set of inputs, and timed on copies of the largest input.
+So each contestant is checked on one set of inputs, and timed on copies of the largest input,
+which is the only one that it may arrange.
 """
 
 import itertools
@@ -77,13 +78,13 @@ class CpuRunner:
 
     def _batch(self, contestant: Contestant, inputs: list[Any]) -> Batch:
         operands = contestant.problem.operands
-        arranged = contestant.arrange(*inputs) if contestant.arrange else inputs
         slot = max(range(len(inputs)), key=lambda i: _bytes(inputs[i]))
         key = operands[slot], contestant.arrange
         if key not in self._rings:
+            arranged = contestant.arrange(*inputs) if contestant.arrange else inputs
             self._rings[key] = _Ring(arranged[slot])
         ring = self._rings[key]
-        copies, shared = _for_route(contestant.route, (ring.copies, arranged))
+        copies, shared = _for_route(contestant.route, (ring.copies, inputs))
         calls = min(max(_ROWS_PER_BATCH // operands[0].shape[0], 1), _MOST_CALLS)
 
         def argument_sets() -> list[tuple[Any, ...]]:

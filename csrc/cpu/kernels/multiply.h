@@ -125,15 +125,13 @@ JQ_KERNEL __attribute__((noinline)) void multiply_tile(const Slab& slab, int fir
   const auto* a = reinterpret_cast<const typename Run<T>::Word*>(slab.a) + first_row * steps;
   Lookahead ahead = shared;
   Vector sums[kRows][2] = {};
-  for (const Vector* b = strip.vectors; b < strip.vectors + 2 * steps;) {
+  for (int64_t step = 0; step < steps; ++step) {
     ahead.step();
-    JQ_UNROLL for (int step = 0; step < 2; ++step, ++a, b += 2) {
-      const Vector left = b[0], right = b[1];
-      JQ_UNROLL for (int row = 0; row < kRows; ++row) {
-        const Vector value = splat(a[row * steps]);
-        sums[row][0] = multiply_add(value, left, sums[row][0]);
-        sums[row][1] = multiply_add(value, right, sums[row][1]);
-      }
+    const Vector left = strip.vectors[2 * step], right = strip.vectors[2 * step + 1];
+    JQ_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Vector value = splat(a[row * steps + step]);
+      sums[row][0] = multiply_add(value, left, sums[row][0]);
+      sums[row][1] = multiply_add(value, right, sums[row][1]);
     }
   }
   shared = ahead;
@@ -167,7 +165,7 @@ JQ_KERNEL void multiply_rows(const Slab& slab) {
     }
     strip.column = index * kStripWidth;
     Lookahead ahead(slab.b, (kStrips + index) * bytes, bytes,
-                    ceil_div(slab.rows, kTileRows) * strip.steps / 2);
+                    ceil_div(slab.rows, kTileRows) * strip.steps);
     multiply_strip<kTileRows>(slab, 0, strip, ahead);
   }
 }
