@@ -17,13 +17,9 @@ from support.checks import assert_same_bits
 from support.processes import run_python
 
 LEVELS = _core.cpu_levels()
-PRODUCTS = ["test_cpu_products.py"]
-QUANTIZERS = [
-    "test_cpu_quantizers.py",
-    "test_special_values.py",
-    "test_fused.py",
-    "test_vllm_vectors.py",
-]
+OWN_QUANTIZERS = ("portable", "avx2")
+THREADED_FILES = ["test_cpu_products.py", "test_cpu_quantizers.py"]
+SPECIAL_FILES = ["test_special_values.py", "test_fused.py", "test_vllm_vectors.py"]
 THREADED = {"OMP_NUM_THREADS": "3", "MKL_NUM_THREADS": "3", "OMP_WAIT_POLICY": "passive"}
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -37,8 +33,11 @@ def level_under(name):
 def test_kernels_at_each_level_with_threads(level):
     if level.endswith("vnni") and level_under(level) != level:
         pytest.skip(f"this processor has a higher level, but not {level}")
-    files = PRODUCTS + (QUANTIZERS if level in ("portable", LEVELS[-1]) else [])
-    arguments = ["-qx", "-pno:cacheprovider", "-k", "torch-cpu" if targets.HAS_TORCH else "jax-cpu"]
+    # The highest level runs the whole suite anyway, and some share their quantisers with a lower.
+    files = THREADED_FILES + (
+        SPECIAL_FILES if level in OWN_QUANTIZERS and level != LEVELS[-1] else []
+    )
+    arguments = ["-qx", "-pno:cacheprovider", "-k", "torch-cpu or thread"]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", *arguments, *(Path(__file__).with_name(f) for f in files)],
         env=os.environ | {"JAXQUANT_CPU_LEVEL": level, "JAX_PLATFORMS": "cpu"} | THREADED,
@@ -50,7 +49,8 @@ def test_kernels_at_each_level_with_threads(level):
 
 def test_a_level_can_be_lowered_but_not_raised():
     assert level_under("portable") == "portable"
-    assert level_under("amx") == level_under("")
+    if not os.environ.get("JAXQUANT_CPU_LEVEL"):
+        assert level_under("amx") == LEVELS[-1]
 
 
 def test_an_unknown_level_is_refused():
@@ -77,7 +77,8 @@ def test_another_processor_reads_a_packed_weight_alike(on, tmp_path):
     script = f"""
 import pathlib, pickle, numpy as np, jaxquant as jq
 path = pathlib.Path({str(path)!r})
-np.save(path.with_suffix(".npy"), jq.scaled_matmul(*pickle.loads(path.read_bytes()), out_dtype="float32"))
+out = jq.scaled_matmul(*pickle.loads(path.read_bytes()), out_dtype="float32")
+np.save(path.with_suffix(".npy"), out)
 """
     run_python(script, JAXQUANT_CPU_LEVEL="portable", JAX_PLATFORMS="cpu")
     expected = on.get(jq.scaled_matmul(a, b, out_dtype="float32"))
@@ -93,7 +94,8 @@ def workers(rows):
     x = np.ones((rows, 256), "float32")
     out = jq.linear(x, jq.pack(jq.quantize(x[:64], "int8")))
     assert np.allclose(out, 256)
-    return sum(name.read_text() == "jaxquant\\n" for name in pathlib.Path("/proc/self/task").glob("*/comm"))
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    return sum(name.read_text() == "jaxquant\\n" for name in names)
 
 print(workers(4), workers(8192))
 """

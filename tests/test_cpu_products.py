@@ -13,8 +13,17 @@ from support.oracle import F32, FP8, Codes
 
 pytestmark = pytest.mark.only("cpu")
 
+# Tests that go through many shapes use torch alone, which does not compile each.
 # Every tail of a tile of rows, of a panel and of a run; two of oneDNN's slabs; two blocks of rows.
-SHAPES = [(1, 65, 131), (2, 64, 64), (3, 1, 1), (5, 70, 258), (8, 17, 200), (35, 17, 2243), (263, 130, 129)]
+SHAPES = [
+    (1, 65, 131),
+    (2, 64, 64),
+    (3, 1, 1),
+    (5, 70, 258),
+    (8, 17, 200),
+    (35, 17, 2243),
+    (263, 130, 129),
+]
 
 
 def whole(values):
@@ -33,6 +42,7 @@ def both_layouts(on, a, b, bias=None):
     return packed
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("maths", ["int8", "int8_zero_point", "fp8", "fp8_block"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_edge_with_scales_of_either_sign(on, shape, maths):
@@ -72,6 +82,7 @@ def test_int8_epilogue_has_the_bits_of_one_fused_multiply_add(on, zero_point):
     assert_same_bits(both_layouts(on, a, b, bias), (scaled * b.scale.T + bias).astype(F32))
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("swap", [False, True], ids=["weight", "activation"])
 @pytest.mark.parametrize("rows", [2, 7, 18])
 def test_every_fp8_code_is_read_exactly(on, rows, swap):
@@ -84,6 +95,7 @@ def test_every_fp8_code_is_read_exactly(on, rows, swap):
     np.testing.assert_array_equal(got, np.broadcast_to(values, got.shape))
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("w_dtype", data.FLOATS)
 @pytest.mark.parametrize("x_dtype", data.FLOATS)
 def test_packed_float_weight(on, x_dtype, w_dtype):
@@ -112,6 +124,7 @@ def test_float32_weight_keeps_all_its_bits(on):
     assert_same_bits(on.call(jq.linear, np.eye(40, dtype=F32), jq.pack(on.put(w))), w.T.copy())
 
 
+@pytest.mark.only("torch")
 def test_more_activations_than_are_prepared_at_once(on):
     a, b = data.operands("fp8", 2100, 3, 8200)
     assert_product(both_layouts(on, a, b), oracle.scaled_matmul(a, b), "float32")

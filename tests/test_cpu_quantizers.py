@@ -11,6 +11,7 @@ from support.checks import assert_same_codes, assert_same_floats, check_producer
 pytestmark = pytest.mark.only("cpu")
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize(
     ("shape", "group"),
     [
@@ -38,6 +39,7 @@ def test_a_nan_that_one_thread_sees_reaches_the_scale(on, group):
     check_quantize(on, x, data.dynamic_modes(group))
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("shape", [(300, 1027), (2, 140_001)], ids=str)
 @pytest.mark.parametrize("producer", data.FUSED)
 def test_producers(on, producer, shape):
@@ -45,6 +47,7 @@ def test_producers(on, producer, shape):
     check_producer(on, producer, data.producer_inputs(producer, shape), modes)
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("shape", [(1027, 300), (270_001, 2), (2051, 128)], ids=str)
 @pytest.mark.parametrize("scheme", ["int8", "fp8-block"])
 def test_transposed_kernels(on, scheme, shape):

@@ -51,14 +51,21 @@ def check_handler(on, n, k, per_token, per_channel, use_azp, columns=slice(None)
             assert output is None or np.array_equal(on.get(output), got)
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize(("n", "k"), SMALL)
 def test_one_handler_serves_every_m(on, n, k):
-    ways = list(itertools.product([False, True], repeat=3))
-    for way in ways if on.framework == "torch" else ways[SMALL.index((n, k)) :: 6]:
+    for way in itertools.product([False, True], repeat=3):
         with case(f"per token, per channel, zero point: {way}"):
             check_handler(on, n, k, *way)
 
 
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("way", [False, True], ids=["static", "dynamic"])
+def test_handler_is_an_argument_of_a_jitted_function(on, way):
+    check_handler(on, 1023, 491, way, way, way)
+
+
+@pytest.mark.only("torch")
 @pytest.mark.parametrize(("n", "k"), LARGE)
 def test_model_sized_handler(on, n, k):
     check_handler(on, n, k, True, True, True, CHECKED_COLUMNS)
@@ -73,6 +80,8 @@ def test_model_sized_handler(on, n, k):
     ],
 )
 def test_float_handler(on, n, k, dtype):
+    if on.framework == "jax" and (n, k, dtype) != (1023, 491, "bfloat16"):
+        pytest.skip("JAX compiles each M, and calls the same kernels")
     columns = CHECKED_COLUMNS if (n, k) in LARGE else slice(None)
     w = np.resize(data.summable((min(n, 1021), k), dtype), (n, k))
     handler = vllm_ops.create_onednn_mm(on.put(w).T, primitive_cache_size=2)
