@@ -58,11 +58,11 @@ def _by_wall_clock(contestants: Sequence[Stopwatch]) -> dict[Stopwatch, Outcome]
         except WrongResult as error:
             failures[each] = Failure("wrong", str(error))
         except Exception as error:
-            failures[each] = Failure("failed", _describe(error))
+            failures[each] = Failure("failed", describe_error(error))
     try:
         timings = clock.wall_times(list(batches.values()), contestants[0].rounds)
     except Exception as error:
-        return failures | dict.fromkeys(batches, Failure("failed", _describe(error)))
+        return failures | dict.fromkeys(batches, Failure("failed", describe_error(error)))
     return failures | dict(zip(batches, timings, strict=True))
 
 
