@@ -64,7 +64,8 @@ class CpuRunner:
     def rows(self) -> Iterator[list[Row]]:
         for _, same_shape in itertools.groupby(self._cases, lambda case: case.shape):
             cases = list(same_shape)
-            everyone = [contestant for case in cases for contestant in case.contestants]
+            entrants = (entrant for case in cases for entrant in case.contestants)
+            everyone = [each for each in entrants if isinstance(each, Contestant)]
             jobs = {_job(contestant): contestant for contestant in everyone}
             outcomes = self._measure(sorted(jobs.values(), key=lambda each: each.route))
             by_contestant = {each: outcomes[jobs[_job(each)]] for each in everyone}
