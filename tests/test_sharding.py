@@ -94,12 +94,20 @@ def test_row_parallel_layer_reduces_its_maxima_and_its_result(mesh, scheme):
 @pytest.mark.parametrize("packed", [False, True])
 def test_row_parallel_layer_with_a_zero_point(mesh, packed):
     x, w, bias = layer("int8")
-    w = jq.pack(w) if packed else w
+    sharded = shard(mesh, w, None, "model")
     function = functools.partial(linear32, symmetric=False)
-    arguments = shard(mesh, x, "data", "model"), shard(mesh, w, None, "model"), bias
+    arguments = shard(mesh, x, "data", "model"), jq.pack(sharded) if packed else sharded, bias
     got, sent = run(mesh, function, *arguments)
     assert {each.opcode for each in sent} == {"all-reduce"}
     assert_close(got, function(x, w, bias))
+
+
+def test_weight_packed_on_one_device_is_gathered_if_it_is_cut_later(mesh):
+    x, w, bias = layer("int8")
+    arguments = shard(mesh, x, "data"), shard(mesh, jq.pack(w), None, "model"), bias
+    assert_same_bits(
+        np.asarray(run(mesh, linear32, *arguments)[0]), np.asarray(linear32(x, w, bias))
+    )
 
 
 @pytest.mark.parametrize("scheme", data.SCHEMES)

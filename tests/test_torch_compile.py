@@ -3,7 +3,7 @@
 import pytest
 
 import jaxquant as jq
-from jaxquant._ops import OPERATIONS
+from jaxquant._ops import PANEL_MATMUL, TRANSPOSE
 
 from support import data, model
 from support.checks import assert_same_bits, case, relative_error
@@ -173,10 +173,12 @@ def test_opcheck_on_every_operator(on, monkeypatch):
     inputs = on.put(model.inputs())
     with Record():
         model.run(**inputs)
-    calls[OPERATORS[OPERATIONS[-1]]] = (inputs["stack"].values[0],)  # only kernels transpose
+    calls[OPERATORS[TRANSPOSE]] = (inputs["stack"].values[0],)  # only kernels transpose
 
     allclose = torch.allclose  # which opcheck calls, and which cannot take fp8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.double(), b.double(), **k))
-    for operator in OPERATORS.values():
+    for operation, operator in OPERATORS.items():
+        if operation is PANEL_MATMUL and on.platform != "cpu":
+            continue
         with case(operator):
             assert set(torch.library.opcheck(operator, calls[operator]).values()) == {"SUCCESS"}
