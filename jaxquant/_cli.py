@@ -5,16 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import jax
 
-from jaxquant import _core
+from jaxquant import _commands, _core
 from jaxquant._bench import command, machine
 from jaxquant._bench.suites import SUITES, cases_of
+from jaxquant._commands.arguments import UsageError, writable_file
+from jaxquant._extras import MissingExtraError
+from jaxquant.checkpoint._source import CheckpointError, UnreachableError
 
 _SAMPLE_SHAPES = ((1, 4096, 4096), (128, 4096, 14336), (4096, 4096, 4096))
 _CPU_ONLY = "this build is CPU-only; for GPUs, install jaxquant again with nvcc on PATH"
@@ -24,13 +25,9 @@ _NO_PLUGIN = (
 )
 
 
-class _UsageError(Exception):
-    """Bad input, which gets one line and no traceback."""
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _UsageError(message)
+        raise UsageError(message)
 
 
 def _driver_lists_gpu() -> bool:
@@ -71,30 +68,18 @@ def _info(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _writable_file(name: str) -> Path:
-    path = Path(os.path.realpath(name))
-    try:
-        # The file is replaced by renaming, which would destroy a device or a pipe.
-        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-            raise _UsageError(f"--json: {name} is not a file that can be written")
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise _UsageError(f"--json: cannot write {name}: {error.strerror}") from error
-    return path
-
-
 def _bench(arguments: argparse.Namespace) -> int:
     for name in arguments.suites:
         if name not in SUITES:
-            raise _UsageError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
-    path = None if arguments.json is None else _writable_file(arguments.json)
+            raise UsageError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
+    path = None if arguments.json is None else writable_file("--json", arguments.json)
     setting = command.find_setting()
     if setting.gpu and _core.cuda_version is None:
-        raise _UsageError(f"{_CPU_ONLY}, or set JAX_PLATFORMS=cpu")
+        raise UsageError(f"{_CPU_ONLY}, or set JAX_PLATFORMS=cpu")
     cases = cases_of(arguments.suites or SUITES, setting)
     chosen = [case for case in cases if arguments.match in case.name]
     if not chosen:
-        raise _UsageError(f"no case matches {arguments.match!r}; one is named {cases[0].name!r}")
+        raise UsageError(f"no case matches {arguments.match!r}; one is named {cases[0].name!r}")
     if _jax_misses_gpu():
         print(f"warning: {_NO_PLUGIN}", file=sys.stderr)
     return 0 if command.run(setting, cases, chosen, path) else 1
@@ -118,6 +103,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--json", metavar="FILE", help="also write the results to FILE")
     bench.set_defaults(run=_bench)
+
+    _commands.add_parsers(commands)
     return parser
 
 
@@ -129,9 +116,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
         return status
-    except _UsageError as error:
+    except (UsageError, CheckpointError, MissingExtraError) as error:
         print(f"jaxquant: {error}", file=sys.stderr)
-        return 2
+        return 3 if isinstance(error, UnreachableError) else 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has left, and Python's last flush would fail too

@@ -14,6 +14,11 @@ from jaxquant._types import FLOATS, FP8, INT8, Array, check_dtype
 SCHEMES = {"int8": (INT8, PER_ROW), "fp8": (FP8, PER_ROW), "fp8-block": (FP8, WEIGHT_BLOCK)}
 
 
+def check_scheme(scheme: Any) -> None:
+    if not isinstance(scheme, str) or scheme not in SCHEMES:
+        raise ValueError(f"scheme must be one of {', '.join(map(repr, SCHEMES))}, got {scheme!r}")
+
+
 def _as_axes(contract_axes: Any, rank: int) -> list[int]:
     try:
         listed = contract_axes if isinstance(contract_axes, Sequence) else [contract_axes]
@@ -40,8 +45,7 @@ def quantize_weight(kernel: Array, scheme: str, *, contract_axes: int | Sequence
     """
     framework = framework_of("kernel", kernel)
     check_dtype("kernel", kernel.dtype, FLOATS)
-    if not isinstance(scheme, str) or scheme not in SCHEMES:
-        raise ValueError(f"scheme must be one of {', '.join(map(repr, SCHEMES))}, got {scheme!r}")
+    check_scheme(scheme)
     k_axes = _as_axes(contract_axes, kernel.ndim)
     n_axes = [axis for axis in range(kernel.ndim) if axis not in k_axes]
     n, k = (math.prod(kernel.shape[axis] for axis in axes) for axes in (n_axes, k_axes))

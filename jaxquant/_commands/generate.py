@@ -1,0 +1,132 @@
+"""`jaxquant generate`: greedy text from a Llama checkpoint."""
+
+import argparse
+import functools
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._commands.arguments import UsageError, count, model_parser
+from jaxquant._commands.tokenizer import Tokenizer
+from jaxquant._types import Array
+from jaxquant._weights import SCHEMES
+from jaxquant.checkpoint._source import CheckpointError, Source
+from jaxquant.llama import Llama
+from jaxquant.llama._config import read_config
+from jaxquant.llama._loading import open_llama, read_llama
+
+
+class Step(NamedTuple):
+    """The likeliest next tokens, best first."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _likeliest(logits: Array, k: int) -> tuple[Array, tuple[Array, Array]]:
+    logprobs = jax.nn.log_softmax(logits[0])
+    if k == 1:  # far quicker than a sort
+        values, tokens = logprobs.max(keepdims=True), logprobs.argmax(keepdims=True)
+    else:
+        values, tokens = jax.lax.top_k(logprobs, k)
+    return jnp.asarray(tokens[:1], "int32"), (tokens, values)
+
+
+def greedy(model: Llama, prompt: list[int], max_tokens: int, k: int) -> Iterator[Step]:
+    logits, cache = model.prefill([prompt], len(prompt) + max_tokens - 1)
+    for remaining in reversed(range(max_tokens)):
+        token, best = _likeliest(logits, k)
+        if remaining:  # queued first, so that the device works while the caller prints
+            logits, cache = model.decode(token, cache)
+        yield Step(*(array.tolist() for array in jax.device_get(best)))
+
+
+def _prompt_tokens(arguments: argparse.Namespace, tokenizer: Tokenizer) -> list[int]:
+    try:
+        arguments.prompt.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError("--prompt: not UTF-8 text") from error
+    tokens = (tokenizer.encode if arguments.raw else tokenizer.encode_chat)(arguments.prompt)
+    if not tokens:
+        raise UsageError("--prompt: the prompt is empty")
+    return tokens
+
+
+def _describe(tokenizer: Tokenizer, step: Step, k: int | None) -> dict[str, Any]:
+    choices = [
+        {"id": token, "text": tokenizer.spell(token), "logprob": logprob}
+        for token, logprob in zip(*step, strict=True)
+    ]
+    return {**choices[0], "top": choices} if k else choices[0]
+
+
+def _print_logprobs(tokens: list[dict[str, Any]]) -> None:
+    print()
+    for token in tokens:
+        cells = (f"{each['text']!r:>14} {each['logprob']:6.2f}" for each in token["top"])
+        print(*cells)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source = Source(arguments.source)
+    config = read_config(source)
+    if (arguments.logprobs or 0) > config.vocabulary:
+        raise UsageError(f"--logprobs: the model has only {config.vocabulary} tokens")
+    tokenizer = Tokenizer(source, config.vocabulary)
+    prompt, stops = _prompt_tokens(arguments, tokenizer), tokenizer.stop_tokens()
+    if len(prompt) >= config.context:
+        raise CheckpointError(
+            source.config_path,
+            f"the context is {config.context} tokens, and the prompt's {len(prompt)} leave no room",
+        )
+    max_tokens = min(arguments.max_tokens, config.context - len(prompt))
+    scheme = arguments.scheme
+    model = read_llama(*open_llama(source, to_quantize=scheme is not None), scheme)
+
+    spell = tokenizer.stream(prompt)
+    text, tokens, times = "", [], []
+    finish = "max-tokens" if max_tokens == arguments.max_tokens else "context"
+    for step in greedy(model, prompt, max_tokens, arguments.logprobs or 1):
+        times.append(time.perf_counter())
+        if math.isnan(step.logprobs[0]):
+            raise CheckpointError(source.name, "the model's logits are not finite")
+        tokens.append(_describe(tokenizer, step, arguments.logprobs))
+        if step.tokens[0] in stops:
+            finish = "stop"
+            break
+        text += (piece := spell(step.tokens[0]))
+        if not arguments.json:
+            print(piece, end="", flush=True)
+
+    # The clock starts at the second token, when everything has been compiled and has run once.
+    speed = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else None
+    if arguments.json:
+        result = {"text": text, "finish": finish, "tokens_per_second": speed}
+        print(json.dumps({**result, "prompt_ids": prompt, "tokens": tokens}))
+        return 0
+    print(flush=True)
+    if arguments.logprobs:
+        _print_logprobs(tokens)
+    rate = f", {speed:.1f} tokens a second on {jax.devices()[0].device_kind}" if speed else ""
+    cut = {"max-tokens": "; stopped at --max-tokens", "context": "; the context is full"}
+    print(f"[{len(tokens)} tokens{rate}{cut.get(finish, '')}]", file=sys.stderr)
+    return 0
+
+
+def add_parser(commands: Any) -> None:
+    parser = model_parser(commands, "generate", "stream greedy text from a Llama checkpoint")
+    add = parser.add_argument
+    add("--prompt", required=True, metavar="TEXT")
+    add("--scheme", choices=SCHEMES, help="quantise a float checkpoint as it is loaded")
+    add("--max-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
+    add("--logprobs", type=count, metavar="K", help="show the K likeliest tokens at each step")
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--json", action="store_true", help="print one JSON object at the end")
+    parser.set_defaults(run=run)

@@ -1,0 +1,114 @@
+"""A model's tokenizer, chat template and stop tokens."""
+
+import datetime
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jaxquant._extras import require
+from jaxquant.checkpoint._source import CheckpointError, Source, read_json, read_text
+
+_SETTINGS = "tokenizer_config.json"
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _render(template: str, variables: dict[str, Any]) -> str:
+    # A template comes with the model, so it is not trusted to run outside a sandbox.
+    environment = require("jinja2.sandbox", "models").ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    environment.globals.update(
+        raise_exception=_raise_exception, strftime_now=datetime.datetime.now().strftime
+    )
+    return str(environment.from_string(template).render(variables))
+
+
+class Tokenizer:
+    def __init__(self, source: Source, vocabulary: int) -> None:
+        self._source, self._vocabulary = source, vocabulary
+        self._library = require("tokenizers", "models")
+        self._path = source.file("tokenizer.json")
+        text = read_text(self._path)
+        try:
+            self._tokenizer = self._library.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(self._path, f"not a tokenizer ({error})") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        if ids and max(ids) >= self._vocabulary:
+            cause = f"gives token {max(ids)}, but the model's vocab_size is {self._vocabulary}"
+            raise CheckpointError(self._path, cause)
+        return ids
+
+    def encode_chat(self, message: str) -> list[int]:
+        """The user's turn and the start of the answer; or plain text, if there is no template."""
+        path, template = self._template()
+        if template is None:
+            return self.encode(message)
+        variables = {
+            **self._special_tokens(),
+            "messages": [{"role": "user", "content": message}],
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
+        require("jinja2", "models")
+        try:
+            text = _render(template, variables)
+        except Exception as error:  # a template can raise anything
+            cause = f"the chat template failed ({error}); --raw does without it"
+            raise CheckpointError(path, cause) from error
+        return self.encode(text, add_special_tokens=False)
+
+    def stop_tokens(self) -> set[int]:
+        stops: set[int] = set()
+        for name in ("config.json", "generation_config.json"):
+            found = self._optional_json(name).get("eos_token_id")
+            listed = [] if found is None else found if isinstance(found, list) else [found]
+            if not all(isinstance(token, int) for token in listed):
+                cause = f"eos_token_id is {json.dumps(found)}, but must be one or more integers"
+                raise CheckpointError(self._source.file(name), cause)
+            stops.update(listed)
+        end = self._tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))
+        return stops if end is None else stops | {end}
+
+    def spell(self, token: int) -> str:
+        return str(self._tokenizer.decode([token], skip_special_tokens=False))
+
+    def stream(self, prompt: list[int]) -> Callable[[int], str]:
+        """Gives the text that each next token adds: none until a character is complete."""
+        stream = self._library.decoders.DecodeStream(skip_special_tokens=True)
+        for token in prompt[-8:]:  # whether a token starts with a space depends on what went before
+            stream.step(self._tokenizer, token)
+        return lambda token: stream.step(self._tokenizer, token) or ""
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        path = self._source.find(name)
+        return read_json(path) if path else {}
+
+    def _special_tokens(self) -> dict[str, str]:
+        tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in self._optional_json(_SETTINGS).items()
+            if key.endswith("_token")
+        }
+        return {key: value for key, value in tokens.items() if isinstance(value, str)}
+
+    def _template(self) -> tuple[Path | None, Any]:
+        if path := self._source.find("chat_template.jinja"):
+            return path, read_text(path)
+        template = self._optional_json(_SETTINGS).get("chat_template")
+        if isinstance(template, list):
+            named = (each for each in template if isinstance(each, dict))
+            template = next((t.get("template") for t in named if t.get("name") == "default"), None)
+        return self._source.find(_SETTINGS), template

@@ -1,0 +1,121 @@
+"""The files of a model, in a folder or on the Hugging Face Hub."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jaxquant._extras import require
+
+SourceLike: TypeAlias = str | os.PathLike[str]
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+TEXT_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+_MODEL_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class CheckpointError(ValueError):
+    """A file that cannot be used. The message is one line, with the file and the cause."""
+
+    def __str__(self) -> str:
+        return ": ".join(" ".join(str(part).splitlines()) for part in self.args)
+
+
+class UnreachableError(CheckpointError):
+    """The Hub does not answer, and the file is not in its local cache."""
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 or UTF-16 file, without a byte-order mark and with plain newlines."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise CheckpointError(path, error.strerror) from error
+    except UnicodeDecodeError as error:
+        raise CheckpointError(path, f"not UTF-8 text, at byte {error.start}") from error
+    return text.replace("\r\n", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CheckpointError(path, f"not valid JSON ({error})") from error
+    if not isinstance(document, dict):
+        raise CheckpointError(path, f"holds a {type(document).__name__}, not a JSON object")
+    return document
+
+
+class Source:
+    """From the Hub, only small files come at first, so that a bad config costs no weights."""
+
+    def __init__(self, source: SourceLike) -> None:
+        self.name = os.fspath(source)
+        self._folder = Path(os.path.expanduser(self.name))
+        self._on_hub = not (self.name and os.path.isdir(self._folder))
+        if self._on_hub:
+            if os.path.isfile(self._folder):
+                raise CheckpointError(self.name, f"is a file: name the folder that holds {CONFIG}")
+            if not (isinstance(source, str) and _MODEL_NAME.fullmatch(source)):
+                raise CheckpointError(self.name or "''", "no such folder")
+            self._folder = self._download([CONFIG, INDEX, *TEXT_FILES], revision=None)
+        self.config_path = self.file(CONFIG)
+        self.config = read_json(self.config_path)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Downloads those of these files that exist, from the same commit as the config."""
+        if self._on_hub and not all(map(self.find, names)):
+            self._download(names, revision=self._folder.name)
+
+    def find(self, name: str) -> Path | None:
+        path = self._folder / name
+        return path if os.path.lexists(path) else None
+
+    def file(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise CheckpointError(os.path.join(self.name, name), "the file is missing")
+
+    def _download(self, names: Sequence[str], revision: str | None) -> Path:
+        hub = require("huggingface_hub", "models")
+        errors = require("huggingface_hub.errors", "models")
+        patterns = [glob.escape(name) for name in names]
+        bars = {} if revision else {"tqdm_class": _quiet_bar()}
+        try:
+            return Path(
+                hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns, **bars)
+            )
+        except errors.GatedRepoError as error:
+            cause = "the model is gated: accept its licence on the Hub, and run hf auth login"
+            raise CheckpointError(self.name, cause) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            cause = "no such folder, and no such public model on the Hugging Face Hub"
+            raise CheckpointError(self.name, cause) from error
+        except Exception as error:  # the HTTP client's errors differ between the Hub's versions
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = f"is not a folder, and cannot be fetched from the Hugging Face Hub ({reason})"
+            raise UnreachableError(self.name, cause) from error
+
+
+def _quiet_bar() -> type:
+    class QuietBar(require("tqdm", "models").tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})
+
+    return QuietBar

@@ -1,0 +1,22 @@
+"""A Llama decoder in JAX, on the fused 8-bit operations."""
+
+from jaxquant._types import DTypeLike
+from jaxquant._weights import check_scheme
+from jaxquant.checkpoint._source import Source, SourceLike
+from jaxquant.llama._loading import open_llama, read_llama
+from jaxquant.llama._model import Cache, Llama
+
+__all__ = ["Cache", "Llama", "load"]
+
+
+def load(source: SourceLike, scheme: str | None = None, *, dtype: DTypeLike | None = None) -> Llama:
+    """Loads a Llama checkpoint, from a folder or the Hugging Face Hub, onto JAX's default device.
+
+    Args:
+        scheme: `"int8"`, `"fp8"` or `"fp8-block"` quantises a float checkpoint as it is read.
+            Without it, the checkpoint runs as it is stored.
+        dtype: of the activations and the float weights. By default, that of the embedding.
+    """
+    if scheme is not None:
+        check_scheme(scheme)
+    return read_llama(*open_llama(Source(source), to_quantize=scheme is not None), scheme, dtype)

@@ -1,0 +1,77 @@
+"""Grouped-query attention, with rotary positions and a KV cache."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._types import Array
+from jaxquant.llama._config import Config
+
+KeysAndValues: TypeAlias = tuple[Array, Array]  # each [B, positions, kv_heads, head_dim]
+
+
+def _frequencies(config: Config) -> Array:
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    if config.rope_scaling is None:
+        return frequencies
+    factor, low, high, trained_context = config.rope_scaling
+    turns = trained_context * frequencies / (2 * np.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def rotation_at(config: Config, positions: Array) -> tuple[Array, Array]:
+    """Cosines and sines, each `[1, T, 1, head_dim / 2]`."""
+    angles = jnp.outer(positions.astype("float32"), _frequencies(config).astype("float32"))
+    angles = angles[None, :, None, :]
+    # XLA would otherwise work them out again for every head of every layer.
+    rotation: tuple[Array, Array] = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    return rotation
+
+
+def _rotate(x: Array, rotation: tuple[Array, Array]) -> Array:
+    cos, sin = rotation
+    first, second = jnp.split(x.astype("float32"), 2, axis=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+
+def has_flash_attention(config: Config, like: Array) -> bool:
+    """Whether cuDNN takes this model, in the dtype and on the device of `like`."""
+    device = next(iter(like.devices()))
+    return bool(
+        "cuda" in device.client.platform_version.lower()
+        and float(device.compute_capability) >= 8
+        and like.dtype.itemsize == 2
+        and config.head_dim % 8 == 0
+        and config.head_dim <= 128
+    )
+
+
+def attend(
+    config: Config,
+    flash: bool,
+    qkv: Array,
+    rotation: tuple[Array, Array],
+    past: KeysAndValues | None,
+    position: Array,
+) -> tuple[Array, KeysAndValues]:
+    """Attends over a whole sequence; or, given `past`, from one token at `position`."""
+    batch, length, _ = qkv.shape
+    heads = qkv.reshape(batch, length, -1, config.head_dim)
+    q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
+    q, k = _rotate(q, rotation), _rotate(k, rotation)
+    kernel: Any = "cudnn" if flash else "xla"
+    if past is None:
+        out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+        return out.reshape(batch, length, -1), (k, v)
+
+    k = jax.lax.dynamic_update_slice_in_dim(past[0], k, position, axis=1)
+    v = jax.lax.dynamic_update_slice_in_dim(past[1], v, position, axis=1)
+    lengths = jnp.full(batch, position + 1, "int32")
+    out = jax.nn.dot_product_attention(
+        q, k, v, key_value_seq_lengths=lengths, implementation=kernel
+    )
+    return out.reshape(batch, 1, -1), (k, v)

@@ -1,0 +1,176 @@
+"""The decoder."""
+
+import functools
+import operator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._types import INTEGERS, Array, check_dtype
+from jaxquant.llama._attention import KeysAndValues, attend, rotation_at
+from jaxquant.llama._config import Config
+from jaxquant.llama._linear import Linear, add_rms_norm
+
+
+class Block(NamedTuple):
+    """`qkv` and `gate_up` hold one layer each, unless scales keep their parts from merging."""
+
+    attention_norm: Array
+    mlp_norm: Array
+    qkv: tuple[Linear, ...]
+    out: Linear
+    gate_up: tuple[Linear, ...]
+    down: Linear
+
+
+def run_block(
+    config: Config,
+    flash: bool,
+    block: Block,
+    x: Array,
+    residual: Array,
+    rotation: tuple[Array, Array],
+    past: KeysAndValues | None = None,
+    position: Array = None,
+) -> tuple[Array, Array, KeysAndValues]:
+    """The stream is `x + residual`, in and out: each sum is left to the next fused norm."""
+
+    def project(
+        parts: tuple[Linear, ...], x: Array, residual: Array, norm: Array
+    ) -> tuple[Array, Array]:
+        # Parts that quantise alike make the same call, which XLA runs once.
+        outputs, sums = zip(*(p.of_norm(x, residual, norm, config.eps) for p in parts), strict=True)
+        return jnp.concatenate(outputs, axis=-1), sums[0]
+
+    qkv, residual = project(block.qkv, x, residual, block.attention_norm)
+    attended, present = attend(config, flash, qkv, rotation, past, position)
+    gate_up, residual = project(block.gate_up, block.out(attended), residual, block.mlp_norm)
+    return block.down.of_silu(gate_up), residual, present
+
+
+# Unrolled, so that blocks may differ in scheme; jitted, so that those alike are traced once.
+_run_block = jax.jit(run_block, static_argnums=(0, 1))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class Cache:
+    """The keys and values of the first `length` tokens. `Llama.prefill` makes one."""
+
+    _blocks: list[KeysAndValues]
+    length: int
+
+    @property
+    def capacity(self) -> int:
+        return int(self._blocks[0][0].shape[1])
+
+    def __repr__(self) -> str:
+        return f"Cache({self.length} of {self.capacity} tokens)"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class Llama:
+    """What `load` returns. It is a pytree: pass it to a jitted function as an argument."""
+
+    _embedding: Array
+    _blocks: tuple[Block, ...]
+    _norm: Array
+    _head: Linear
+    _config: Config = field(metadata={"static": True})
+    _flash: bool = field(metadata={"static": True})
+
+    def __call__(self, token_ids: Any) -> Array:
+        """Float32 logits `[B, T, V]` for token ids `[B, T]`."""
+        return _all_logits(self, self._check_tokens(token_ids, "B", "T"))
+
+    def prefill(self, token_ids: Any, capacity: int) -> tuple[Array, Cache]:
+        """Reads a prompt `[B, T]`. Returns the logits `[B, V]` that follow it, and a cache with
+        room for `capacity` tokens, the prompt's included.
+        """
+        tokens = self._check_tokens(token_ids, "B", "T")
+        length = tokens.shape[1]
+        if not length <= operator.index(capacity) <= self._config.context:
+            raise ValueError(
+                f"capacity must be from the prompt's {length} tokens to the context's "
+                f"{self._config.context}, got {capacity}"
+            )
+        logits, blocks = prefill(self, tokens, capacity)
+        return logits, Cache(blocks, length)
+
+    def decode(self, token_ids: Any, cache: Cache) -> tuple[Array, Cache]:
+        """Reads one more token `[B]`. Returns the logits `[B, V]` that follow it, and the new
+        cache, which takes over the memory of the old one.
+        """
+        tokens = self._check_tokens(token_ids, "B")
+        if len(tokens) != (batch := len(cache._blocks[0][0])):
+            raise ValueError(f"token_ids must have the cache's batch of {batch}, got {len(tokens)}")
+        if not isinstance(cache.length, jax.core.Tracer) and cache.length >= cache.capacity:
+            raise ValueError(f"cache is full, at {cache.capacity} tokens: raise prefill's capacity")
+        logits, blocks = decode(self, tokens, cache._blocks, cache.length)
+        return logits, Cache(blocks, cache.length + 1)
+
+    def __repr__(self) -> str:
+        return f"Llama({self._config.layers} layers of width {self._config.width})"
+
+    def _check_tokens(self, token_ids: Any, *axes: str) -> Array:
+        # Ids on the device are not waited for. A bad one there gives NaN.
+        on_host = not isinstance(token_ids, jax.Array)
+        tokens = np.asarray(token_ids) if on_host else token_ids
+        if tokens.ndim != len(axes) or 0 in tokens.shape:
+            wanted = ", ".join(axes)
+            raise ValueError(f"token_ids must be [{wanted}] and not empty, got {tokens.shape}")
+        check_dtype("token_ids", tokens.dtype, INTEGERS)
+        vocabulary, context = self._config.vocabulary, self._config.context
+        if "T" in axes and tokens.shape[1] > context:
+            raise ValueError(
+                f"token_ids has {tokens.shape[1]} tokens, but the context is {context}"
+            )
+        if on_host and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+            raise ValueError(
+                f"token_ids must be from 0 to {vocabulary - 1}, "
+                f"got {tokens.min()} to {tokens.max()}"
+            )
+        return tokens.astype("int32") if on_host else tokens
+
+
+def hidden_states(
+    model: Llama, tokens: Array, past: list[KeysAndValues] | None = None, position: Array = 0
+) -> tuple[Array, list[KeysAndValues]]:
+    """What the head reads, `[B, T, width]`, and each block's keys and values."""
+    config = model._config
+    x = model._embedding.at[tokens].get(mode="fill", wrap_negative_indices=False)
+    residual = jnp.zeros_like(x)
+    rotation = rotation_at(config, position + jnp.arange(tokens.shape[1]))
+    present = []
+    for index, block in enumerate(model._blocks):
+        x, residual, keys_and_values = _run_block(
+            config, model._flash, block, x, residual, rotation, past and past[index], position
+        )
+        present.append(keys_and_values)
+    return add_rms_norm(x, residual, model._norm, config.eps)[0], present
+
+
+@jax.jit
+def _all_logits(model: Llama, tokens: Array) -> Array:
+    return model._head(hidden_states(model, tokens)[0], "float32")
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def prefill(model: Llama, tokens: Array, capacity: int) -> tuple[Array, list[KeysAndValues]]:
+    hidden, present = hidden_states(model, tokens)
+    room = [(0, 0), (0, capacity - tokens.shape[1]), (0, 0), (0, 0)]
+    return model._head(hidden[:, -1], "float32"), jax.tree.map(lambda a: jnp.pad(a, room), present)
+
+
+@functools.partial(jax.jit, donate_argnames="past")
+def decode(
+    model: Llama, tokens: Array, past: list[KeysAndValues], position: Array
+) -> tuple[Array, list[KeysAndValues]]:
+    hidden, present = hidden_states(model, tokens[:, None], past, position)
+    # Under the caller's own jit, a full cache cannot raise an error.
+    hidden = jnp.where(position < past[0][0].shape[1], hidden, jnp.nan)
+    return model._head(hidden[:, 0], "float32"), present
