@@ -60,7 +60,7 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.suite} {'x'.join(map(str, self.shape))} {self.variant}"
+        return " ".join(filter(None, (self.suite, "x".join(map(str, self.shape)), self.variant)))
 
     @property
     def contestants(self) -> tuple[Contestant, ...]:

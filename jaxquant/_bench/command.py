@@ -1,13 +1,14 @@
 """A whole run: chooses the cases, measures them, and reports as the results come."""
 
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
-from jaxquant._bench import machine, report
+from jaxquant._bench import decoder_runner, decoder_suite, machine, report
 from jaxquant._bench.cases import Case, Setting
 from jaxquant._bench.results import Failure, Row, standings
 from jaxquant._bench.runner import Runner
@@ -31,16 +32,20 @@ def run(setting: Setting, cases: Sequence[Case], chosen: Sequence[Case], path: P
     header = {**machine.describe(device), "method": report.method(setting)}
     _say(f"{device}; " + ", ".join(" ".join(pair) for pair in header["versions"].items()))
     _say(header["method"])
+    decoders = [case for case in chosen if case.suite == decoder_suite.SUITE]
+    if decoders:
+        _say(decoder_runner.METHOD)
     _say("In brackets: jaxquant's speed over the peer's, or its share of the copy's bandwidth.")
     if not setting.torch:
         _say("torch's peers are left out: no torch is installed for this device.")
     _say(f"Compiling {len(chosen)} cases ...")
-    runner = Runner(setting, chosen)
+    runner = Runner(setting, [case for case in chosen if case not in decoders])
     _say(f"Compiled after {time.monotonic() - start:.0f} s.\n\n{'case':<42}{'jaxquant':>9}   peers")
 
-    with_targets = cases if setting.gpu else []
+    with_targets = [case for case in cases if setting.gpu or case in decoders]
     rows: list[Row] = []
-    for new_rows in runner.rows():
+    decoder_rows = decoder_runner.DecoderRunner(setting, decoders).rows()
+    for new_rows in itertools.chain(runner.rows(), decoder_rows):
         rows += new_rows
         _say("\n".join(line for row in new_rows for line in report.row_lines(row)))
         if path is not None:
@@ -48,7 +53,7 @@ def run(setting: Setting, cases: Sequence[Case], chosen: Sequence[Case], path: P
             report.write_json(path, {**header, "finished": len(rows) == len(chosen), **records})
 
     if summary := standings(with_targets, rows):
-        _say("\nTargets, set for Hopper. Means are geometric.")
+        _say("\nTargets; those for GPUs are set for Hopper. Means are geometric.")
         _say("\n".join(map(report.standing_line, summary)))
     failures = sum(isinstance(row.ours, Failure) for row in rows)
     _say(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxquant._bench.cases import COPY, OURS, Setting
-from jaxquant._bench.clock import MAX_CALLS, ROTATED_BYTES, ROUNDS, Timing
+from jaxquant._bench.clock import MAX_CALLS, ROTATED_BYTES, ROUNDS
 from jaxquant._bench.results import Failure, Outcome, Row, Standing
 
 
@@ -26,7 +26,7 @@ def _ratio(value: float, peer: str) -> str:
 
 
 def _time(outcome: Outcome) -> str:
-    return f"{outcome.microseconds:.2f}" if isinstance(outcome, Timing) else outcome.status
+    return outcome.status if isinstance(outcome, Failure) else f"{outcome[0]:.2f}"
 
 
 def row_lines(row: Row) -> Iterator[str]:

@@ -15,7 +15,11 @@ class Failure(NamedTuple):
     reason: str
 
 
-Outcome: TypeAlias = Timing | Failure
+class Size(NamedTuple):
+    megabytes: float
+
+
+Outcome: TypeAlias = Timing | Size | Failure
 
 
 class Row(NamedTuple):
@@ -26,6 +30,8 @@ class Row(NamedTuple):
     def ratio(self, peer: str) -> float | None:
         """Our speed over the peer's; for the copy, our share of its bandwidth."""
         theirs = self.peers.get(peer)
+        if isinstance(self.ours, Size) and isinstance(theirs, Size):
+            return theirs.megabytes / self.ours.megabytes
         if not (isinstance(self.ours, Timing) and isinstance(theirs, Timing)):
             return None
         ratio = theirs.microseconds / self.ours.microseconds

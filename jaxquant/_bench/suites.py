@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 
-from jaxquant._bench import linear_suite, matmul_suite, quantize_suite
+from jaxquant._bench import decoder_suite, linear_suite, matmul_suite, quantize_suite
 from jaxquant._bench.cases import Case, Setting
 
 SUITES = {
     "quantize": quantize_suite.cases,
     "matmul": matmul_suite.cases,
     "linear": linear_suite.cases,
+    decoder_suite.SUITE: decoder_suite.cases,
 }
 
 

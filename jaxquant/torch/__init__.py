@@ -1,5 +1,15 @@
-"""Importing this registers vLLM's in-place quantisers under `torch.ops.jaxquant`."""
+"""8-bit layers for torch models.
 
-from jaxquant.torch import _operators  # noqa: F401
+Importing this also registers vLLM's in-place quantisers under `torch.ops.jaxquant`.
+"""
 
-__all__: list[str] = []
+from jaxquant._extras import require
+
+require("torch", "torch")
+
+from jaxquant._conversion import Report  # noqa: E402
+from jaxquant.torch import _operators  # noqa: E402, F401
+from jaxquant.torch._layers import QuantizedLinear, _blank_layer  # noqa: E402, F401
+from jaxquant.torch._models import quantize_model  # noqa: E402
+
+__all__ = ["QuantizedLinear", "Report", "quantize_model"]

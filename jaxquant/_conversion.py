@@ -1,0 +1,101 @@
+"""What `quantize_model` does alike in Flax and in torch."""
+
+import fnmatch
+import functools
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+SKIPPED = "it matches skip"
+ALREADY = "it is already quantised"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Report:
+    """What `quantize_model` did. Print it.
+
+    Attributes:
+        converted: the paths of the layers that now hold 8-bit weights.
+        left: for each other layer with a matrix of weights, why it was left as it was.
+        bytes_before: the size of the converted layers' weights, as floats.
+        bytes_after: their size now, with their scales.
+    """
+
+    scheme: str
+    converted: tuple[str, ...]
+    left: dict[str, str]
+    bytes_before: int
+    bytes_after: int
+
+    def __repr__(self) -> str:
+        sizes = f"{self.bytes_before / 1e6:.2f} MB to {self.bytes_after / 1e6:.2f} MB"
+        lines = [f"Converted to {self.scheme}: {len(self.converted)}, from {sizes}"]
+        lines += _folded(dict.fromkeys(self.converted, ""))
+        lines += [f"Left: {len(self.left)}", *_folded(self.left)]
+        return "\n".join(lines)
+
+
+def _folded(reasons: dict[str, str]) -> list[str]:
+    """One line for the paths that differ only in their numbers."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for path, reason in reasons.items():
+        alike.setdefault((re.sub(r"\b\d+\b", "*", path), reason), []).append(path or "(the model)")
+    return [
+        f"  {paths[0] if len(paths) == 1 else f'{pattern} ({len(paths)} layers)'}"
+        + (f": {reason}" if reason else "")
+        for (pattern, reason), paths in alike.items()
+    ]
+
+
+def skipped_paths(skip: str | Iterable[str], paths: Iterable[str]) -> set[str]:
+    """Those of `paths` that match a pattern, or lie inside a module that does."""
+    patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
+    lineages = {path: list(itertools.accumulate(path.split("."), "{}.{}".format)) for path in paths}
+    skipped: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold glob patterns, got {pattern!r}")
+        matches = {
+            path
+            for path, lineage in lineages.items()
+            if any(fnmatch.fnmatchcase(each, pattern) for each in lineage)
+        }
+        if not matches:
+            example = max(lineages, key=len)
+            raise ValueError(f"skip has {pattern!r}, which matches no path such as {example!r}")
+        skipped |= matches
+    return skipped
+
+
+def leave_tied_layers(left: dict[str, str], owners: Iterable[list[str]], linear: set[str]) -> None:
+    """Adds to `left` each `linear` layer whose weight has another owner that stays in float."""
+    for paths in owners:
+        if floats := [path for path in paths if path in left or path not in linear]:
+            for path in paths:
+                if path in linear and path not in left:
+                    left[path] = f"its weight is tied to {floats[0] or 'the model'}"
+
+
+def bypasses(cls: type, base: type, method: str) -> bool:
+    """Whether a subclass replaces `method` without calling `super`'s."""
+    for ancestor in cls.__mro__[: cls.__mro__.index(base)]:
+        if function := vars(ancestor).get(method):
+            while hasattr(function, "__wrapped__"):
+                function = function.__wrapped__
+            if "super" not in getattr(getattr(function, "__code__", None), "co_names", ()):
+                return True
+    return False
+
+
+@functools.cache
+def quantized_class(cls: type, quantized: type) -> Any:
+    """The class that a layer of `cls` becomes.
+
+    A subclass comes before `quantized`, so that its own methods stay and its `super()` is 8-bit.
+    """
+    if issubclass(quantized, cls):
+        return quantized
+    name = f"Quantized{cls.__name__}"
+    return type(cls)(name, (cls, quantized), {"__module__": cls.__module__, "_float_class": cls})  # type: ignore[misc]

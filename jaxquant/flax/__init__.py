@@ -1,0 +1,24 @@
+"""8-bit layers for Flax NNX models."""
+
+from jaxquant._extras import require
+
+require("flax", "flax")
+
+from jaxquant._conversion import Report  # noqa: E402
+from jaxquant.flax._kernel import QuantizedKernel, QuantizedVariable  # noqa: E402
+from jaxquant.flax._layers import (  # noqa: E402
+    QuantizedEinsum,
+    QuantizedLinear,
+    QuantizedLinearGeneral,
+)
+from jaxquant.flax._models import quantize_model  # noqa: E402
+
+__all__ = [
+    "QuantizedEinsum",
+    "QuantizedKernel",
+    "QuantizedLinear",
+    "QuantizedLinearGeneral",
+    "QuantizedVariable",
+    "Report",
+    "quantize_model",
+]

@@ -1,0 +1,164 @@
+"""A layer's kernel in 8 bits: what is stored, how it is sharded, and its product."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+
+import jaxquant as jq
+from jaxquant._types import Array, Shape
+from jaxquant._weights import SCHEMES
+
+# Part of every saved state. They differ so that one scheme's state cannot load as another's.
+_NAMES = {
+    "int8": ("int8", "channel_scale"),
+    "fp8": ("fp8", "channel_scale"),
+    "fp8-block": ("fp8", "block_scale"),
+}
+
+
+class QuantizedVariable(nnx.Variable[Any]):
+    """Codes or scales. They are no `nnx.Param`, so optimisers and `nnx.grad` pass them by."""
+
+
+class Axes(NamedTuple):
+    """The float kernel's axes by role, counted from its end: `nnx.vmap` may stack it in front."""
+
+    batch: tuple[int, ...]
+    out: tuple[int, ...]
+    contract: tuple[int, ...]
+
+    def order(self, rank: int) -> list[int]:
+        """The float kernel's axes, as the codes have them."""
+        own = [rank + axis for axis in (*self.batch, *self.out, *self.contract)]
+        return [*range(rank - len(own)), *own]
+
+    def split(self, codes: Shape) -> tuple[Shape, Shape, Shape]:
+        """The leading, output and input parts of the codes' shape."""
+        inputs = len(codes) - len(self.contract)
+        outputs = inputs - len(self.out)
+        return codes[:outputs], codes[outputs:inputs], codes[inputs:]
+
+
+def _encode(kernel: Array, scheme: str, axes: Axes) -> tuple[Array, Array]:
+    kernel = kernel.transpose(axes.order(kernel.ndim))
+    leading, outputs, inputs = axes.split(kernel.shape)
+    dtype, group = SCHEMES[scheme]
+    matrices = kernel.reshape(*leading, math.prod(outputs), math.prod(inputs))
+    q = jq.quantize(matrices, dtype, group=group)
+    scale = q.scale.reshape(leading + outputs) if group == jq.PER_ROW else q.scale
+    return q.values.reshape(kernel.shape), scale
+
+
+@functools.cache
+def _encoder(shardings: tuple[Any, Any]) -> Any:
+    return jax.jit(_encode, static_argnums=(1, 2), out_shardings=shardings)
+
+
+def _pick(sharding: Any, axes: Sequence[int | None]) -> Any:
+    """The sharding, or Flax's annotation, of an array made of these axes of the kernel."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=_pick(sharding.spec, axes))
+    names = [None if axis is None or axis >= len(sharding) else sharding[axis] for axis in axes]
+    return jax.P(*names) if isinstance(sharding, jax.P) else tuple(names)
+
+
+class QuantizedKernel(nnx.Module):
+    """The `kernel` of a quantised layer. `quantize_model` and the layers make these.
+
+    Indexing it, as in `layer.kernel[...]`, gives a float copy in the float kernel's layout.
+    """
+
+    def __init__(self, kernel: nnx.Variable[Any], scheme: str, axes: Axes) -> None:
+        floats = kernel[...]
+        self.scheme, self.dtype, self._axes = scheme, floats.dtype, axes
+        order = axes.order(floats.ndim)
+        leading, outputs, _ = axes.split(tuple(order))
+        layouts = order, (*leading, *((None, None) if scheme == "fp8-block" else outputs))
+
+        placed = jax.typeof(floats) if isinstance(floats, jax.core.Tracer) else floats
+        sharding = getattr(placed, "sharding", None)
+        if isinstance(floats, jax.core.Tracer) or not isinstance(sharding, NamedSharding):
+            arrays = _encoder((None, None))(floats, scheme, axes)
+            if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+                arrays = jax.sharding.reshard(arrays, tuple(_pick(sharding, a) for a in layouts))
+        else:
+            arrays = _encoder(tuple(_pick(sharding, a) for a in layouts))(floats, scheme, axes)
+
+        for name, array, layout in zip(_NAMES[scheme], arrays, layouts, strict=True):
+            # Hooks were written for the float values, and have run on them.
+            metadata = {k: v for k, v in kernel.get_metadata().items() if not k.endswith("_value")}
+            if metadata.get("out_sharding"):
+                metadata["out_sharding"] = _pick(metadata["out_sharding"], layout)
+            setattr(self, name, QuantizedVariable.from_metadata(array, metadata))
+
+    def _arrays(self) -> tuple[Array, Array]:
+        codes, scale = (getattr(self, name)[...] for name in _NAMES[self.scheme])
+        return codes, scale
+
+    @property
+    def quantized(self) -> jq.Quantized:
+        """The weight as `jaxquant.linear` takes it: `[N, K]`, after any stack or batch axes."""
+        codes, scale = self._arrays()
+        leading, outputs, inputs = self._axes.split(codes.shape)
+        group = SCHEMES[self.scheme][1]
+        if group == jq.PER_ROW:
+            scale = scale.reshape(*leading, math.prod(outputs), 1)
+        values = codes.reshape(*leading, math.prod(outputs), math.prod(inputs))
+        return jq.Quantized(values, scale, group=group)
+
+    @property
+    def shape(self) -> Shape:
+        shape = self._arrays()[0].shape
+        return tuple(shape[axis] for axis in np.argsort(self._axes.order(len(shape))))
+
+    @property
+    def value(self) -> Array:
+        shape = self._arrays()[0].shape
+        floats = jq.dequantize(self.quantized, self.dtype).reshape(shape)
+        return floats.transpose(np.argsort(self._axes.order(len(shape))).tolist())
+
+    def __getitem__(self, index: Any) -> Array:
+        return self.value[index]
+
+    def __jax_array__(self) -> Array:
+        return self.value
+
+
+def multiply(
+    kernel: QuantizedKernel,
+    x: Array,
+    batch: Sequence[int],
+    contract: Sequence[int],
+    bias: Array | None,
+    out_dtype: Any,
+) -> Array:
+    """As `dot_general`, over these axes of `x`: the batch, the rest of `x`, and then the outputs.
+
+    The bias has one entry for each batch index and output.
+    """
+    leading, outputs, inputs = kernel._axes.split(kernel._arrays()[0].shape)
+    batch, contract = ([axis % x.ndim for axis in axes] for axes in (batch, contract))
+    found = tuple(x.shape[axis] for axis in (*batch, *contract))
+    if found != leading + inputs:
+        raise ValueError(
+            f"inputs has shape {x.shape}, whose axes {batch + contract} must be "
+            f"{leading + inputs} to meet a kernel of shape {kernel.shape}"
+        )
+    free = [axis for axis in range(x.ndim) if axis not in batch + contract]
+    x = jnp.transpose(x, batch + free + contract)
+    x = x.reshape(*x.shape[: len(batch + free)], math.prod(inputs))
+    if bias is not None:
+        bias = bias.reshape(*leading, math.prod(outputs))
+
+    product: Any = functools.partial(jq.linear, out_dtype=out_dtype)
+    for _ in batch:
+        product = jax.vmap(product)
+    out = product(x, kernel.quantized, bias)
+    return out.reshape(out.shape[:-1] + outputs)

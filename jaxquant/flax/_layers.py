@@ -1,0 +1,149 @@
+"""Flax's three linear layers, with a `QuantizedKernel` in the place of the kernel."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxquant._types import Array
+from jaxquant._weights import check_scheme
+from jaxquant.flax._kernel import Axes, QuantizedKernel, multiply
+
+
+class _Equation(NamedTuple):
+    """An einsum that is a product of matrices. `.` stands for an ellipsis."""
+
+    x: str
+    kernel: str
+    out: str
+
+    @classmethod
+    def parse(cls, text: str) -> "_Equation":
+        operands, _, out = text.replace(" ", "").replace("...", ".").partition("->")
+        x, _, kernel = operands.partition(",")
+        terms = x, kernel, out
+        if (
+            "." in kernel
+            or any(len(set(term)) != len(term) for term in terms)
+            or any("".join(terms).count(letter) < 2 for letter in "".join(terms))
+            or set(kernel) <= set(out)
+        ):
+            raise ValueError(f"{text!r} is not a product of matrices")
+        return cls(*terms)
+
+    def letters(self) -> tuple[list[str], list[str], list[str]]:
+        """The kernel's batch, output and contracted letters."""
+        return (
+            [c for c in self.kernel if c in self.x and c in self.out],
+            [c for c in self.kernel if c not in self.x],
+            [c for c in self.kernel if c not in self.out],
+        )
+
+    def axes(self) -> Axes:
+        rank = len(self.kernel)
+        return Axes(*(tuple(self.kernel.index(c) - rank for c in role) for role in self.letters()))
+
+
+def kernel_axes(layer: Any) -> Axes:
+    """Raises a `ValueError` for an `Einsum` that is no product of matrices."""
+    if isinstance(layer, nnx.Einsum):
+        return _Equation.parse(layer.einsum_str).axes()
+    if isinstance(layer, nnx.Linear):
+        return Axes((), (-1,), (-2,))
+    outputs = len(layer.out_features)
+    inputs = outputs + len(layer.in_features)
+    batch = tuple(range(-inputs - len(layer.batch_axis), -inputs))
+    return Axes(batch, tuple(range(-outputs, 0)), tuple(range(-inputs, -outputs)))
+
+
+def _quantize_own_kernel(layer: Any, scheme: str) -> None:
+    check_scheme(scheme)
+    layer.kernel = QuantizedKernel(layer.kernel, scheme, kernel_axes(layer))
+
+
+def _promoted(layer: Any, inputs: Array) -> tuple[Array, Array | None, Any]:
+    """The inputs, the bias and the output's dtype, as the float layer would have them."""
+    bias = None if layer.bias is None else layer.bias[...]
+    dtype = layer.dtype
+    if dtype is None:
+        dtype = jnp.result_type(inputs, layer.kernel.dtype, *(() if bias is None else (bias,)))
+    out_dtype = layer.preferred_element_type or dtype
+    if bias is not None:
+        bias, out_dtype = bias.astype(dtype), jnp.result_type(out_dtype, dtype)
+    return jnp.asarray(inputs, dtype), bias, out_dtype
+
+
+def _placed(out: Array, sharding: Any) -> Array:
+    return out if sharding is None else jax.sharding.reshard(out, sharding)
+
+
+class QuantizedLinear(nnx.Linear):
+    """An `nnx.Linear` that multiplies in 8 bits. It takes the same arguments, and a `scheme`."""
+
+    kernel: Any
+
+    def __init__(self, *args: Any, scheme: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _quantize_own_kernel(self, scheme)
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        x, bias, out_dtype = _promoted(self, inputs)
+        return _placed(multiply(self.kernel, x, (), (-1,), bias, out_dtype), out_sharding)
+
+
+class QuantizedLinearGeneral(nnx.LinearGeneral):
+    """An `nnx.LinearGeneral` in 8 bits. It takes the same arguments, and a `scheme`."""
+
+    kernel: Any
+
+    def __init__(self, *args: Any, scheme: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _quantize_own_kernel(self, scheme)
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        x, bias, out_dtype = _promoted(self, inputs)
+        # Flax pairs the kernel's axes with the input's in ascending order, however they are listed.
+        batch, contract = (
+            sorted(a % x.ndim for a in axes) for axes in (self.batch_axis, self.axis)
+        )
+        return _placed(multiply(self.kernel, x, batch, contract, bias, out_dtype), out_sharding)
+
+
+class QuantizedEinsum(nnx.Einsum):
+    """An `nnx.Einsum` that multiplies in 8 bits. It takes the same arguments, and a `scheme`."""
+
+    kernel: Any
+
+    def __init__(self, *args: Any, scheme: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _quantize_own_kernel(self, scheme)
+
+    def __call__(
+        self, inputs: Array, einsum_str: str | None = None, out_sharding: Any = None
+    ) -> Array:
+        text = einsum_str or self.einsum_str
+        equation = _Equation.parse(text)
+        if equation.axes() != self.kernel._axes:
+            raise ValueError(
+                f"einsum_str {text!r} uses the kernel's axes in another way than they were "
+                "quantised for: name this layer in quantize_model's skip"
+            )
+        x, bias, out_dtype = _promoted(self, inputs)
+        hidden = [str(axis) for axis in range(x.ndim - len(equation.x) + 1)]
+        x_axes, out_axes = (
+            [axis for letter in term for axis in (hidden if letter == "." else letter)]
+            for term in (equation.x, equation.out)
+        )
+        if len(x_axes) != x.ndim:
+            raise ValueError(f"inputs has shape {x.shape}, which does not fit {text!r}")
+
+        batch, outputs, contract = equation.letters()
+        if bias is not None:  # Flax reads it in the order of the result
+            stored = [c for c in out_axes if c in equation.kernel]
+            bias = bias.reshape([self.kernel.shape[equation.kernel.index(c)] for c in stored])
+            bias = bias.transpose([stored.index(c) for c in batch + outputs])
+        positions = ([x_axes.index(c) for c in role] for role in (batch, contract))
+        out = multiply(self.kernel, x, *positions, bias, out_dtype)  # type: ignore[call-arg]
+        found = batch + [axis for axis in x_axes if axis not in equation.kernel] + outputs
+        return _placed(out.transpose([found.index(axis) for axis in out_axes]), out_sharding)

@@ -1,0 +1,146 @@
+"""Takes a Flax NNX model to 8 bits."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+
+from jaxquant import _conversion
+from jaxquant._conversion import Report
+from jaxquant._types import FLOATS, dtype_name
+from jaxquant._weights import check_scheme
+from jaxquant.flax._kernel import QuantizedKernel
+from jaxquant.flax._layers import (
+    QuantizedEinsum,
+    QuantizedLinear,
+    QuantizedLinearGeneral,
+    kernel_axes,
+)
+
+_CLASSES = {
+    nnx.Linear: QuantizedLinear,
+    nnx.LinearGeneral: QuantizedLinearGeneral,
+    nnx.Einsum: QuantizedEinsum,
+}
+_DEFAULT_HOOKS = {
+    "dot_general": jax.lax.dot_general,
+    "dot_general_cls": None,
+    "einsum_op": jnp.einsum,
+    "promote_dtype": dtypes.promote_dtype,
+}
+
+
+def _walk(node: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every module and variable, at each of its paths: Flax's own walk visits a shared one once."""
+    if id(node) in above:
+        return
+    children: Iterable[tuple[Any, Any]] = ()
+    if isinstance(node, nnx.Variable):
+        yield path, node
+    elif isinstance(node, nnx.Pytree):
+        yield path, node
+        children = vars(node).items()
+    elif isinstance(node, dict | list | tuple):
+        children = node.items() if isinstance(node, dict) else enumerate(node)
+    for key, child in children:
+        yield from _walk(child, f"{path}.{key}" if path else str(key), (*above, id(node)))
+
+
+def _base_class(layer: Any) -> Any:
+    return next((base for base in _CLASSES if isinstance(layer, base)), None)
+
+
+def _obstacle(layer: Any) -> str | None:
+    if (base := _base_class(layer)) is None:
+        return f"{type(layer).__name__} is not a Linear, LinearGeneral or Einsum"
+    if isinstance(layer.kernel, QuantizedKernel):
+        return _conversion.ALREADY
+    if not isinstance(layer.kernel, nnx.Variable) or not hasattr(layer.kernel.get_value(), "dtype"):
+        return "its kernel is not a variable that holds an array"
+    for dtype in (layer.kernel.dtype, layer.dtype, layer.preferred_element_type):
+        if dtype is not None and dtype_name(jnp.dtype(dtype)) not in FLOATS:
+            return f"it works in {jnp.dtype(dtype)}"
+    for hook, default in _DEFAULT_HOOKS.items():
+        if getattr(layer, hook, None) not in (None, default):
+            return f"it has its own {hook}"
+    if _conversion.bypasses(type(layer), base, "__call__"):
+        return "it has its own __call__, which does not call super().__call__"
+    try:
+        kernel_axes(layer)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _holds_matrix(module: Any) -> bool:
+    parameters = (each for each in vars(module).values() if isinstance(each, nnx.Param))
+    return any(getattr(each, "ndim", 0) > 1 for each in parameters)
+
+
+def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[str, str]:
+    modules = {path: node for path, node in nodes.items() if isinstance(node, nnx.Pytree)}
+    skipped = _conversion.skipped_paths(skip, modules)
+    rewritten = {
+        id(node): f"{type(wrapper).__name__} rewrites its kernel"
+        for wrapper in modules.values()
+        if isinstance(wrapper, nnx.WeightNorm | nnx.SpectralNorm)
+        for _, node in _walk(wrapper)
+    }
+    left = {}
+    for path, module in modules.items():
+        if _base_class(module) or _holds_matrix(module):
+            reason = _obstacle(module) or rewritten.get(id(module))
+            if reason := _conversion.SKIPPED if path in skipped else reason:
+                left[path] = reason
+
+    linear = {path for path, module in modules.items() if _base_class(module)}
+    kernels = {f"{path}.kernel".lstrip("."): path for path in linear}
+    owners: dict[int, list[str]] = {}
+    for path, node in nodes.items():
+        if isinstance(node, nnx.Variable):
+            owners.setdefault(id(node), []).append(kernels.get(path, path))
+    for paths in owners.values():
+        chosen = [path for path in paths if path in linear and path not in left]
+        if len({kernel_axes(modules[path]) for path in chosen}) > 1:
+            left |= dict.fromkeys(chosen, "its kernel is tied to one that is used another way")
+    _conversion.leave_tied_layers(left, owners.values(), linear)
+    return left
+
+
+def quantize_model(model: nnx.Module, scheme: str, *, skip: str | Iterable[str] = ()) -> Report:
+    """Gives each `Linear`, `LinearGeneral` and `Einsum` of `model` an 8-bit kernel, in place.
+
+    Args:
+        scheme: `"int8"`, `"fp8"` or `"fp8-block"`.
+        skip: glob patterns over paths such as `blocks.0.mlp.up`. All inside a match is left.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}")
+    check_scheme(scheme)
+    left = _layers_to_leave(dict(_walk(model)), skip)
+    layers = {path: node for path, node in _walk(model) if _base_class(node) and path not in left}
+
+    sharing: dict[int, dict[int, Any]] = {}
+    for path, layer in layers.items():
+        if isinstance(layer.kernel.get_value(), jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"model is abstract, at {path!r}: call quantize_model inside the function that "
+                "nnx.eval_shape is given"
+            )
+        sharing.setdefault(id(layer.kernel), {})[id(layer)] = layer
+    before = after = 0
+    for group in sharing.values():  # each float kernel is freed before the next is quantised
+        first = next(iter(group.values()))
+        kernel = QuantizedKernel(first.kernel, scheme, kernel_axes(first))
+        before += first.kernel.size * first.kernel.dtype.itemsize
+        after += sum(array.size * array.dtype.itemsize for array in kernel._arrays())
+        for layer in group.values():
+            layer.kernel = kernel
+            cls = _conversion.quantized_class(type(layer), _CLASSES[_base_class(layer)])
+            object.__setattr__(layer, "__class__", cls)
+    return Report(
+        scheme=scheme, converted=tuple(layers), left=left, bytes_before=before, bytes_after=after
+    )
