@@ -29,12 +29,18 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption(
+        "--require-models",
+        action="store_true",
+        help="fail, not skip, without the Hugging Face Hub or llm-compressor",
+    )
 
 
 def pytest_configure(config):
     for marker in (
         "only(*words): runs `on` only the targets with these words, such as 'torch' or 'cuda'",
         "large: takes gigabytes of GPU memory",
+        "real_model: downloads a model, and needs llm-compressor and transformers",
         "sanitize: a quick set that reaches every CUDA kernel, to run under compute-sanitizer",
     ):
         config.addinivalue_line("markers", marker)
@@ -60,6 +66,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("large") and hasattr(config, "workerinput"):
             item.add_marker(pytest.mark.xdist_group("large"))
+        if item.get_closest_marker("real_model") and hasattr(config, "workerinput"):
+            item.add_marker(pytest.mark.xdist_group("real_model"))  # which makes the checkpoints
 
 
 @pytest.fixture

@@ -50,6 +50,20 @@ def has_flash_attention(config: Config, like: Array) -> bool:
     )
 
 
+def _attention(flash: bool, q: Array, k: Array, v: Array, **options: Any) -> Array:
+    if flash:
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
+    wide = [each.astype("float32") for each in (q, k, v)]  # a CPU has no float16 product
+    return jax.nn.dot_product_attention(wide[0], wide[1], wide[2], **options).astype(q.dtype)
+
+
+def _attend_from_one(flash: bool, q: Array, k: Array, v: Array, lengths: Array) -> Array:
+    # The heads of a group pose as a sequence, so that their keys and values are read once.
+    batch, _, kv_heads, head_dim = k.shape
+    q = q.reshape(batch, kv_heads, -1, head_dim).swapaxes(1, 2)
+    return _attention(flash, q, k, v, key_value_seq_lengths=lengths).swapaxes(1, 2)
+
+
 def attend(
     config: Config,
     flash: bool,
@@ -63,15 +77,10 @@ def attend(
     heads = qkv.reshape(batch, length, -1, config.head_dim)
     q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
     q, k = _rotate(q, rotation), _rotate(k, rotation)
-    kernel: Any = "cudnn" if flash else "xla"
     if past is None:
-        out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
-        return out.reshape(batch, length, -1), (k, v)
+        return _attention(flash, q, k, v, is_causal=True).reshape(batch, length, -1), (k, v)
 
     k = jax.lax.dynamic_update_slice_in_dim(past[0], k, position, axis=1)
     v = jax.lax.dynamic_update_slice_in_dim(past[1], v, position, axis=1)
-    lengths = jnp.full(batch, position + 1, "int32")
-    out = jax.nn.dot_product_attention(
-        q, k, v, key_value_seq_lengths=lengths, implementation=kernel
-    )
+    out = _attend_from_one(flash, q, k, v, jnp.full(batch, position + 1, "int32"))
     return out.reshape(batch, 1, -1), (k, v)
