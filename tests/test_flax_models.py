@@ -25,7 +25,7 @@ def options(seed=0, **more):
     """NumPy's random numbers need no compiling."""
 
     def init(key, shape, dtype):
-        return jnp.asarray(noise(*shape, seed=seed) / 8, dtype)
+        return jnp.asarray(noise(*shape, seed=seed), dtype) / 8
 
     return {"rngs": nnx.Rngs(0), "kernel_init": init, "bias_init": init, **more}
 
@@ -131,7 +131,9 @@ def test_lora_stays_and_trains_while_the_codes_do_not():
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8-block"])
 def test_layers_stacked_by_vmap_run_under_scan(scheme):
-    stack = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(jnp.arange(3))
+    stack = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 3)
+    )
     run = nnx.jit(nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry))
     exact = np.asarray(run(noise(2, 16), stack))
     quantize_model(stack, scheme)

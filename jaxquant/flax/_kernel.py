@@ -52,7 +52,7 @@ def _encode(kernel: Array, scheme: str, axes: Axes) -> tuple[Array, Array]:
     dtype, group = SCHEMES[scheme]
     matrices = kernel.reshape(*leading, math.prod(outputs), math.prod(inputs))
     q = jq.quantize(matrices, dtype, group=group)
-    scale = q.scale.reshape(leading + outputs) if group == jq.PER_ROW else q.scale
+    scale = q.scale[..., 0].reshape(leading + outputs) if group == jq.PER_ROW else q.scale
     return q.values.reshape(kernel.shape), scale
 
 
@@ -109,7 +109,7 @@ class QuantizedKernel(nnx.Module):
         leading, outputs, inputs = self._axes.split(codes.shape)
         group = SCHEMES[self.scheme][1]
         if group == jq.PER_ROW:
-            scale = scale.reshape(*leading, math.prod(outputs), 1)
+            scale = scale.reshape(*leading, math.prod(outputs))[..., None]
         values = codes.reshape(*leading, math.prod(outputs), math.prod(inputs))
         return jq.Quantized(values, scale, group=group)
 
