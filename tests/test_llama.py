@@ -1,11 +1,13 @@
 """`jaxquant.llama`, on tiny checkpoints."""
 
+import functools
 import re
 
 import jax
 import numpy as np
 import pytest
 
+import jaxquant as jq
 from jaxquant import checkpoint, llama
 from jaxquant.llama import _model
 
@@ -21,8 +23,11 @@ def exact_float32():
         yield
 
 
-def assert_same_logits(found, expected):
+def assert_same_logits(on, found, tiny):
     """A code that rounds the other way disturbs every later token, so most, not all, are close."""
+    # A GPU's narrow fp8 accumulator would move codes in every token, so the products are its own.
+    tiny.product = functools.partial(on.call, jq.scaled_matmul, out_dtype="float32")
+    expected = tiny.logits(TOKENS)
     errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     assert np.quantile(errors, 0.1) < 1e-3
     assert errors.max() < 0.1
@@ -33,12 +38,12 @@ def test_logits_are_those_of_the_unfused_unmerged_model(on, variant, tmp_path):
     tiny = VARIANTS[variant]()
     logits = on.get(llama.load(tiny.save(tmp_path))(TOKENS))
     assert (logits.shape, logits.dtype) == ((*TOKENS.shape, VOCABULARY), np.float32)
-    assert_same_logits(logits, tiny.logits(TOKENS))
+    assert_same_logits(on, logits, tiny)
 
 
 def test_a_scheme_quantises_a_float_checkpoint(on, tmp_path):
     model = llama.load(tiny_llama().save(tmp_path), "fp8-block")
-    assert_same_logits(on.get(model(TOKENS)), VARIANTS["fp8-block"]().logits(TOKENS))
+    assert_same_logits(on, on.get(model(TOKENS)), VARIANTS["fp8-block"]())
 
 
 @pytest.mark.parametrize(

@@ -46,11 +46,11 @@ def run(tokenizer, capsys):
 
 
 def test_generate_is_greedy_under_the_chat_template(run, tokenizer):
-    command = "generate model --prompt hi --max-tokens 6"
+    command = "generate model --prompt hi --max-tokens 20"
     result = json.loads(run(f"{command} --logprobs 3 --json").out)
     assert tokenizer.decode(result["prompt_ids"], skip_special_tokens=False) == "<s>[hi]\n>"
     ids = [token["id"] for token in result["tokens"]]
-    expected = log_softmax(tiny_llama().logits(np.array([result["prompt_ids"] + ids]))[0, -7:-1])
+    expected = log_softmax(tiny_llama().logits(np.array([result["prompt_ids"] + ids]))[0, -21:-1])
     assert ids == expected.argmax(-1).tolist()
     for token, row in zip(result["tokens"], expected, strict=True):
         found = [each["logprob"] for each in token["top"]]
@@ -61,7 +61,7 @@ def test_generate_is_greedy_under_the_chat_template(run, tokenizer):
     out, err = run(command)
     assert out == result["text"] + "\n"
     assert "tokens a second" in err
-    assert len(run(f"{command} --logprobs 3").out.removeprefix(out).splitlines()) == 1 + 6
+    assert len(run(f"{command} --logprobs 3").out.removeprefix(out).splitlines()) == 1 + 20
 
     with open("model/generation_config.json", "w") as file:
         json.dump({"eos_token_id": [ids[0]]}, file)

@@ -44,7 +44,7 @@ def run(setting: Setting, cases: Sequence[Case], chosen: Sequence[Case], path: P
 
     with_targets = [case for case in cases if setting.gpu or case in decoders]
     rows: list[Row] = []
-    decoder_rows = decoder_runner.DecoderRunner(setting, decoders).rows()
+    decoder_rows = decoder_runner.DecoderRunner(decoders).rows()
     for new_rows in itertools.chain(runner.rows(), decoder_rows):
         rows += new_rows
         _say("\n".join(line for row in new_rows for line in report.row_lines(row)))

@@ -1,4 +1,4 @@
-"""Checks and times whole decoders, by the wall clock and through their public methods."""
+"""Checks and times whole decoders, by the wall clock, as `jaxquant generate` runs them."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,51 +9,66 @@ import jax
 import numpy as np
 
 from jaxquant._bench import clock
-from jaxquant._bench.cases import Case, Contestant, Setting
+from jaxquant._bench.cases import Case, Contestant
 from jaxquant._bench.clock import Batch
 from jaxquant._bench.decoder_suite import MEMORY, random_floats, random_llama
 from jaxquant._bench.operands import Floats
 from jaxquant._bench.results import Failure, Outcome, Row, Size, make_row
 from jaxquant._types import Shape
-from jaxquant.llama import Cache, Llama, _model
+from jaxquant.llama import Llama, _model
+from jaxquant.llama._greedy import State, advance, steps_per_call
 
 CACHED_TOKENS = 256
+_CALLS = 4
 METHOD = (
     "decoder: microseconds a step by the wall clock, for sequences x tokens. "
-    f"Decoding starts from {CACHED_TOKENS} cached tokens."
+    f"Greedy decoding starts from {CACHED_TOKENS} cached tokens."
 )
 
 
 class _Work(NamedTuple):
     compile: Callable[[], Any]
-    batch: Batch  # its results are logits
+    batch: Batch
+    to_check: Callable[[], Any]  # runs the batch, and gives a row of floats for each sequence
 
 
-def _work(model: Llama, shape: Shape, steps: int) -> _Work:
-    config, random = model._config, np.random.default_rng(1)
-    tokens = random.integers(config.vocabulary, size=shape, dtype=np.int32)
-    if shape[1] > 1:
-        prompt = jax.device_put(tokens)
-        return _Work(
-            _model.prefill.lower(model, prompt, shape[1]).compile,
-            Batch(lambda: [model.prefill(prompt, shape[1])[0].block_until_ready()], 1),
-        )
+def _tokens(model: Llama, shape: Shape) -> Any:
+    return np.random.default_rng(1).integers(model._config.vocabulary, size=shape, dtype=np.int32)
 
-    token = jax.device_put(tokens[:, 0])
-    floats = Floats((shape[0], CACHED_TOKENS + steps, config.kv_heads, config.head_dim))
+
+def _prefill(model: Llama, shape: Shape) -> _Work:
+    prompt = jax.device_put(_tokens(model, shape))
+    batch = Batch(lambda: jax.block_until_ready(model.prefill(prompt, shape[1])), 1)
+    compile_it = _model.prefill.lower(model, prompt, shape[1]).compile
+    return _Work(compile_it, batch, lambda: np.asarray(batch.run()[0]))
+
+
+def _decoding(model: Llama, batch: int) -> _Work:
+    config, random, steps = model._config, np.random.default_rng(1), steps_per_call(model)
+    floats = Floats((batch, config.kv_heads, CACHED_TOKENS + _CALLS * steps, config.head_dim))
+    dtype = model._embedding.dtype
     past = [
-        tuple(random_floats(floats, random).astype(model._embedding.dtype) for _ in "kv")
+        (random_floats(floats, random).astype(dtype), random_floats(floats, random).astype(dtype))
         for _ in range(config.layers)
     ]
 
-    def run() -> list[Any]:
-        cache = Cache(past, CACHED_TOKENS)  # type: ignore[arg-type]
-        for _ in range(steps):
-            logits, cache = model.decode(token, cache)
-        past[:] = cache._blocks
-        return [logits.block_until_ready()]
+    def start() -> State:
+        return State(*jax.device_put((_tokens(model, (batch,)), past, np.int32(CACHED_TOKENS))))
 
-    return _Work(_model.decode.lower(model, token, past, CACHED_TOKENS).compile, Batch(run, steps))
+    def run() -> list[Any]:
+        state = start()
+        for _ in range(_CALLS):
+            state, _ = advance(model, state, steps, 1)
+        past[:] = jax.block_until_ready(state.past)
+        return past
+
+    def first_step() -> Any:
+        # Greedy paths part after one step. The last block's values show all that came before.
+        values = np.asarray(run()[-1][1])[:, :, CACHED_TOKENS]
+        return values.reshape(batch, -1).astype("float32")
+
+    compile_it = advance.lower(model, start(), steps, 1).compile
+    return _Work(compile_it, Batch(run, _CALLS * steps), first_step)
 
 
 def _size(model: Llama) -> Size:
@@ -71,8 +86,7 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
 class DecoderRunner:
     """Makes its models only when its rows are asked for, as they take tens of gigabytes."""
 
-    def __init__(self, setting: Setting, cases: Sequence[Case]) -> None:
-        self._steps = 32 if setting.gpu else 4
+    def __init__(self, cases: Sequence[Case]) -> None:
         self._cases = cases
 
     def rows(self) -> Iterator[list[Row]]:
@@ -90,7 +104,9 @@ class DecoderRunner:
     def _prepare(self) -> dict[tuple[Shape, Contestant], Any]:
         def entry(shape: Shape, contestant: Contestant) -> _Work | Size:
             model = contestant.function()
-            return _size(model) if shape == MEMORY else _work(model, shape, self._steps)
+            if shape == MEMORY:
+                return _size(model)
+            return _decoding(model, shape[0]) if shape[1] == 1 else _prefill(model, shape)
 
         keys = dict.fromkeys(
             (case.shape, each) for case in self._cases for each in case.contestants
@@ -104,20 +120,18 @@ class DecoderRunner:
 
 
 def _measure(cases: Sequence[Case], entries: dict[Contestant, Any]) -> dict[Contestant, Outcome]:
-    """The first peer's logits are what the others' are held to."""
-    logits = {
-        each: _attempt(lambda batch: np.asarray(batch.run()[0]), work.batch)
-        if isinstance(work, _Work)
-        else work
+    """The first peer's result is what the others' are held to."""
+    results = {
+        each: _attempt(work.to_check) if isinstance(work, _Work) else work
         for each, work in entries.items()
     }
-    exact = logits[cases[0].peers[0]]
+    exact = results[cases[0].peers[0]]
     outcomes: dict[Contestant, Outcome] = {}
-    for each, found in logits.items():
+    for each, found in results.items():
         if isinstance(found, Failure):
             outcomes[each] = found
         elif isinstance(exact, Failure):
-            outcomes[each] = Failure("failed", "there are no float logits to check it by")
+            outcomes[each] = Failure("failed", "there are no float results to check it by")
         elif not (error := each.problem.error(found, exact)) <= each.problem.tolerance:
             reason = f"an error of {error:.3g}, where {each.problem.tolerance} is allowed"
             outcomes[each] = Failure("wrong", reason)

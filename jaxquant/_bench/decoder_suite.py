@@ -67,16 +67,16 @@ def random_llama(config: Config, precision: str) -> Llama:
     return Llama(embedding, tuple(blocks), norm(), head, config, flash)
 
 
-def _logits_error(found: Array, exact: Array) -> Array:
+def _worst_row_error(found: Array, exact: Array) -> Array:
     return np.max(np.linalg.norm(found - exact, axis=-1) / np.linalg.norm(exact, axis=-1))
 
 
-# Rounding in every layer adds up to about half of this. Unrelated logits give 1.4.
-_LOGITS = Problem((), None, _logits_error, tolerance=0.35)
+# Rounding in every layer adds up to about half of this. Unrelated results give 1.4.
+_PROBLEM = Problem((), None, _worst_row_error, tolerance=0.35)
 
 
 def contestant(name: str, config: Config, precision: str) -> Contestant:
-    return Contestant(name, _LOGITS, functools.partial(random_llama, config, precision))
+    return Contestant(name, _PROBLEM, functools.partial(random_llama, config, precision))
 
 
 def cases(setting: Setting) -> Iterator[Case]:

@@ -1,51 +1,40 @@
 """`jaxquant generate`: greedy text from a Llama checkpoint."""
 
 import argparse
-import functools
 import json
 import math
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxquant._commands.arguments import UsageError, count, model_parser
 from jaxquant._commands.tokenizer import Tokenizer
-from jaxquant._types import Array
 from jaxquant._weights import SCHEMES
 from jaxquant.checkpoint._source import CheckpointError, Source
-from jaxquant.llama import Llama
 from jaxquant.llama._config import read_config
+from jaxquant.llama._greedy import Choices, greedy
 from jaxquant.llama._loading import open_llama, read_llama
 
 
-class Step(NamedTuple):
-    """The likeliest next tokens, best first."""
+class _Stopwatch:
+    """Counts from the second burst of tokens, by when all has been compiled and has run once."""
 
-    tokens: list[int]
-    logprobs: list[float]
+    def __init__(self) -> None:
+        self._bursts: list[tuple[float, int]] = []
 
+    def watch(self, bursts: Iterable[list[Choices]]) -> Iterator[Choices]:
+        for burst in bursts:
+            self._bursts.append((time.perf_counter(), len(burst)))
+            yield from burst
 
-@functools.partial(jax.jit, static_argnames="k")
-def _likeliest(logits: Array, k: int) -> tuple[Array, tuple[Array, Array]]:
-    logprobs = jax.nn.log_softmax(logits[0])
-    if k == 1:  # far quicker than a sort
-        values, tokens = logprobs.max(keepdims=True), logprobs.argmax(keepdims=True)
-    else:
-        values, tokens = jax.lax.top_k(logprobs, k)
-    return jnp.asarray(tokens[:1], "int32"), (tokens, values)
-
-
-def greedy(model: Llama, prompt: list[int], max_tokens: int, k: int) -> Iterator[Step]:
-    logits, cache = model.prefill([prompt], len(prompt) + max_tokens - 1)
-    for remaining in reversed(range(max_tokens)):
-        token, best = _likeliest(logits, k)
-        if remaining:  # queued first, so that the device works while the caller prints
-            logits, cache = model.decode(token, cache)
-        yield Step(*(array.tolist() for array in jax.device_get(best)))
+    def tokens_per_second(self) -> float | None:
+        if len(self._bursts) < 3:
+            return None
+        times, counts = zip(*self._bursts[1:], strict=True)
+        return float(sum(counts[1:]) / (times[-1] - times[0]))
 
 
 def _prompt_tokens(arguments: argparse.Namespace, tokenizer: Tokenizer) -> list[int]:
@@ -59,7 +48,7 @@ def _prompt_tokens(arguments: argparse.Namespace, tokenizer: Tokenizer) -> list[
     return tokens
 
 
-def _describe(tokenizer: Tokenizer, step: Step, k: int | None) -> dict[str, Any]:
+def _describe(tokenizer: Tokenizer, step: Choices, k: int | None) -> dict[str, Any]:
     choices = [
         {"id": token, "text": tokenizer.spell(token), "logprob": logprob}
         for token, logprob in zip(*step, strict=True)
@@ -91,10 +80,9 @@ def run(arguments: argparse.Namespace) -> int:
     model = read_llama(*open_llama(source, to_quantize=scheme is not None), scheme)
 
     spell = tokenizer.stream(prompt)
-    text, tokens, times = "", [], []
+    text, tokens, stopwatch = "", [], _Stopwatch()
     finish = "max-tokens" if max_tokens == arguments.max_tokens else "context"
-    for step in greedy(model, prompt, max_tokens, arguments.logprobs or 1):
-        times.append(time.perf_counter())
+    for step in stopwatch.watch(greedy(model, prompt, max_tokens, arguments.logprobs or 1)):
         if math.isnan(step.logprobs[0]):
             raise CheckpointError(source.name, "the model's logits are not finite")
         tokens.append(_describe(tokenizer, step, arguments.logprobs))
@@ -105,8 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.json:
             print(piece, end="", flush=True)
 
-    # The clock starts at the second token, when everything has been compiled and has run once.
-    speed = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else None
+    speed = stopwatch.tokens_per_second()
     if arguments.json:
         result = {"text": text, "finish": finish, "tokens_per_second": speed}
         print(json.dumps({**result, "prompt_ids": prompt, "tokens": tokens}))

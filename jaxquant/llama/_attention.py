@@ -1,6 +1,6 @@
 """Grouped-query attention, with rotary positions and a KV cache."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jaxquant._types import Array
 from jaxquant.llama._config import Config
 
-KeysAndValues: TypeAlias = tuple[Array, Array]  # each [B, positions, kv_heads, head_dim]
+KeysAndValues: TypeAlias = tuple[Array, Array]  # each [B, kv_heads, positions, head_dim]
 
 
 def _frequencies(config: Config) -> Array:
@@ -50,18 +50,20 @@ def has_flash_attention(config: Config, like: Array) -> bool:
     )
 
 
-def _attention(flash: bool, q: Array, k: Array, v: Array, **options: Any) -> Array:
+def _attend_causally(flash: bool, q: Array, k: Array, v: Array) -> Array:
     if flash:
-        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
     wide = [each.astype("float32") for each in (q, k, v)]  # a CPU has no float16 product
-    return jax.nn.dot_product_attention(wide[0], wide[1], wide[2], **options).astype(q.dtype)
+    return jax.nn.dot_product_attention(wide[0], wide[1], wide[2], is_causal=True).astype(q.dtype)
 
 
-def _attend_from_one(flash: bool, q: Array, k: Array, v: Array, lengths: Array) -> Array:
-    # The heads of a group pose as a sequence, so that their keys and values are read once.
-    batch, _, kv_heads, head_dim = k.shape
-    q = q.reshape(batch, kv_heads, -1, head_dim).swapaxes(1, 2)
-    return _attention(flash, q, k, v, key_value_seq_lengths=lengths).swapaxes(1, 2)
+def _attend_from_one(flash: bool, q: Array, k: Array, v: Array, position: Array) -> Array:
+    batch, kv_heads, capacity, head_dim = k.shape
+    q = q.reshape(batch, kv_heads, -1, head_dim)
+    scores = jnp.einsum("bhgd,bhsd->bhgs", q, k, preferred_element_type="float32")
+    seen = (jnp.arange(capacity) <= position).reshape(1, 1, 1, capacity)
+    weights = jax.nn.softmax(jnp.where(seen, scores * head_dim**-0.5, -jnp.inf))
+    return jnp.einsum("bhgs,bhsd->bhgd", weights.astype(v.dtype), v)
 
 
 def attend(
@@ -77,10 +79,10 @@ def attend(
     heads = qkv.reshape(batch, length, -1, config.head_dim)
     q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
     q, k = _rotate(q, rotation), _rotate(k, rotation)
+    present = k.swapaxes(1, 2), v.swapaxes(1, 2)
     if past is None:
-        return _attention(flash, q, k, v, is_causal=True).reshape(batch, length, -1), (k, v)
+        return _attend_causally(flash, q, k, v).reshape(batch, length, -1), present
 
-    k = jax.lax.dynamic_update_slice_in_dim(past[0], k, position, axis=1)
-    v = jax.lax.dynamic_update_slice_in_dim(past[1], v, position, axis=1)
-    out = _attend_from_one(flash, q, k, v, jnp.full(batch, position + 1, "int32"))
-    return out.reshape(batch, 1, -1), (k, v)
+    k = jax.lax.dynamic_update_slice_in_dim(past[0], present[0], position, axis=2)
+    v = jax.lax.dynamic_update_slice_in_dim(past[1], present[1], position, axis=2)
+    return _attend_from_one(flash, q, k, v, position).reshape(batch, 1, -1), (k, v)

@@ -1,6 +1,7 @@
 """Tiny Llama checkpoints, written from NumPy, and the logits that they should give."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,7 @@ class Tiny:
     config: dict
     tensors: dict  # as they are stored
     layers: dict  # each 8-bit layer's weight, and the keywords that quantise its input
+    product: Callable = lambda a, b: oracle.dequantize(a) @ oracle.dequantize(b).T
 
     def quantize(self, suffixes, spec, scale_name="weight_scale"):
         """Stores the layers with these suffixes as the config group `spec` says."""
@@ -99,8 +101,7 @@ class Tiny:
         if layer not in self.layers:
             return x @ self.tensors[f"{layer}.weight"].T + bias
         weight, dtype, keywords = self.layers[layer]
-        x = oracle.dequantize(oracle.quantize(x.astype(np.float32), dtype, **keywords))
-        return x @ oracle.dequantize(weight).T + bias
+        return self.product(oracle.quantize(x.astype(np.float32), dtype, **keywords), weight) + bias
 
     def logits(self, tokens):
         """For a config with plain rotary positions."""
