@@ -1,7 +1,6 @@
 """What `quantize_model` does alike in Flax and in torch."""
 
 import fnmatch
-import functools
 import itertools
 import re
 from collections.abc import Iterable
@@ -89,7 +88,9 @@ def bypasses(cls: type, base: type, method: str) -> bool:
     return False
 
 
-@functools.cache
+_MADE: dict[type, type] = {}
+
+
 def quantized_class(cls: type, quantized: type) -> Any:
     """The class that a layer of `cls` becomes.
 
@@ -97,5 +98,7 @@ def quantized_class(cls: type, quantized: type) -> Any:
     """
     if issubclass(quantized, cls):
         return quantized
-    name = f"Quantized{cls.__name__}"
-    return type(cls)(name, (cls, quantized), {"__module__": cls.__module__, "_float_class": cls})  # type: ignore[misc]
+    if cls not in _MADE:
+        fields = {"__module__": cls.__module__, "_float_class": cls}
+        _MADE[cls] = type(f"Quantized{cls.__name__}", (cls, quantized), fields)
+    return _MADE[cls]

@@ -52,7 +52,7 @@ def advance(model: Llama, state: State, steps: int, k: int) -> tuple[State, Choi
 
 
 def greedy(model: Llama, prompt: list[int], count: int, k: int) -> Iterator[list[Choices]]:
-    """Yields the choices of `count` steps, as lists, in the bursts in which the device makes them."""
+    """Yields the choices of `count` steps, as lists, in bursts as the device makes them."""
     steps = steps_per_call(model)
     calls = ceil_div(count - 1, steps)
     logits, past = prefill(model, jnp.array([prompt], "int32"), len(prompt) + calls * steps)

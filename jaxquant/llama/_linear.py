@@ -85,7 +85,7 @@ def _can_follow(first: Linear, second: Linear) -> bool:
 
 def _join(first: Linear, second: Linear) -> Linear:
     weights = first.weight, second.weight
-    bias = None if first.bias is None else jnp.concatenate([first.bias, second.bias])
+    bias = jax.tree.map(jnp.append, first.bias, second.bias)
     if first.is_float:
         return replace(first, weight=jnp.concatenate(weights), bias=bias)
     if first.group == ACTIVATION_BLOCK:

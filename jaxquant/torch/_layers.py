@@ -65,10 +65,10 @@ class QuantizedLinear(torch.nn.Linear):
             return fn(tensor) if result.dtype == tensor.dtype else tensor.to(result.device)
 
         self._float_dtype = fn(self.weight_scale.new_empty(0, dtype=self._float_dtype)).dtype
-        super()._apply(apply, recurse)
+        super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # torch would cast another scheme's codes, and say nothing.
         for name in _BUFFERS:
             own, given = getattr(self, name), state_dict.get(prefix + name)
@@ -87,7 +87,7 @@ class QuantizedLinear(torch.nn.Linear):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class made for a subclass has no name that pickle could import.
         if float_class := vars(type(self)).get("_float_class"):
-            return _blank_layer, (float_class,), self.__getstate__()
+            return _blank_layer, (float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
         return super().__reduce_ex__(protocol)
 
 
