@@ -63,7 +63,9 @@ def _attend_from_one(flash: bool, q: Array, k: Array, v: Array, position: Array)
     scores = jnp.einsum("bhgd,bhsd->bhgs", q, k, preferred_element_type="float32")
     seen = (jnp.arange(capacity) <= position).reshape(1, 1, 1, capacity)
     weights = jax.nn.softmax(jnp.where(seen, scores * head_dim**-0.5, -jnp.inf))
-    return jnp.einsum("bhgs,bhsd->bhgd", weights.astype(v.dtype), v)
+    # Rounded where a prompt's attention rounds, so that the two agree as far as they can.
+    dtype = v.dtype if flash else "float32"
+    return jnp.einsum("bhgs,bhsd->bhgd", weights.astype(dtype), v.astype(dtype)).astype(v.dtype)
 
 
 def attend(
