@@ -1,18 +1,19 @@
 """SmolLM2, and the checkpoints that llm-compressor makes of it, against transformers."""
 
-import functools
 import importlib.util
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jaxquant as jq
 from jaxquant import _cli, checkpoint, llama
-from jaxquant.checkpoint._source import UnreachableError
+from jaxquant.checkpoint._source import Source, UnreachableError
+from jaxquant.llama._greedy import greedy
 
 from support.checkpoints import log_softmax, mean_kl
 from support.checks import assert_same_bits
@@ -30,7 +31,8 @@ def folders(request, tmp_path_factory):
     if importlib.util.find_spec("llmcompressor") is None:
         give_up("llmcompressor is not installed")
     try:
-        source = checkpoint._reader.Reader(checkpoint._source.Source(MODEL)).source
+        source = Source(MODEL)
+        source.fetch(["model.safetensors"])
     except UnreachableError as error:
         give_up(str(error))
     floats, out = source.config_path.parent, tmp_path_factory.mktemp("llm-compressor")
@@ -52,8 +54,7 @@ def their_logits(folders, tokens):
     import torch
     from transformers import AutoModelForCausalLM
 
-    @functools.cache
-    def logits(name, dtype):
+    def logits(name, dtype, tokens=tokens):
         model = AutoModelForCausalLM.from_pretrained(folders[name], dtype=dtype)
         with torch.no_grad():
             return model(torch.tensor(tokens)).logits.float().numpy()
@@ -99,7 +100,7 @@ def test_a_checkpoint_loses_no_more_than_in_transformers(scheme, folders, tokens
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_cached_decoding_agrees_with_a_full_pass(scheme, folders, tokens, capsys):
+def test_cached_decoding_agrees_with_a_full_pass(scheme, folders, their_logits, capsys):
     from transformers import AutoTokenizer
 
     question = "Explain why the sky is blue, in detail."
@@ -114,10 +115,31 @@ def test_cached_decoding_agrees_with_a_full_pass(scheme, folders, tokens, capsys
     assert len(chosen) == 32
     assert result["text"] == tokenizer.decode(chosen)
 
-    full = log_softmax(np.asarray(llama.load(folders[scheme])([prompt + chosen]))[0, -33:-1])
-    ids, logprobs = (
-        np.array([[t[key] for t in s["top"]] for s in steps]) for key in ("id", "logprob")
+    ids, cached = (
+        np.array([[each[key] for each in step["top"]] for step in steps])
+        for key in ("id", "logprob")
     )
-    gaps = np.abs(np.take_along_axis(full, ids, -1) - logprobs)
-    regret = full.max(-1) - full[np.arange(32), chosen]
-    print("GAPS", gaps.mean(), gaps.max(), regret.max(), (regret > 0).sum())
+    text = np.array([prompt + chosen])
+    full, exact = (
+        log_softmax(np.asarray(logits)[0, -33:-1])
+        for logits in (llama.load(folders[scheme])(text), their_logits("float", "float32", text))
+    )
+    assert (full.argmax(-1)[:, None] == ids).any(-1).all()
+    assert (np.argsort(-full)[:, :10] == ids[:, :1]).any(-1).all()
+    # After one sum rounds the other way, each pass has its own quantisation noise. Two such
+    # noises differ by up to the root of 2 times one of them.
+    full, exact = (np.take_along_axis(each, ids, -1) for each in (full, exact))
+    gap, noise = np.abs(cached - full).mean(), np.abs(exact - full).mean()
+    print(f"gap {gap:.3f}, quantisation noise {noise:.3f}")
+    assert gap <= 2**0.5 * noise
+
+
+def test_without_quantisation_noise_cached_decoding_agrees_closely(folders, tokens, their_logits):
+    with jax.default_matmul_precision("highest"):
+        model, prompt = llama.load(MODEL, dtype="float32"), tokens[0, :8].tolist()
+        steps = [step for burst in greedy(model, prompt, 32, 10) for step in burst]
+    ids, cached = map(np.array, zip(*steps, strict=True))
+    text = np.array([prompt + ids[:, 0].tolist()])
+    full = log_softmax(their_logits("float", "float32", text)[0, -33:-1])
+    assert ids[:, 0].tolist() == full.argmax(-1).tolist()
+    np.testing.assert_allclose(cached, np.take_along_axis(full, ids, -1), atol=2e-3)

@@ -47,7 +47,6 @@ class Reader:
     """Whatever is wrong is found on opening, before the first weight is read."""
 
     def __init__(self, source: Source) -> None:
-        self.source = source
         self.config = source.config
         self._rules = rules_of(source)
         self.entries = find_entries(source)
