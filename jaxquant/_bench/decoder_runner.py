@@ -16,6 +16,7 @@ from jaxquant._bench.operands import Floats
 from jaxquant._bench.results import Failure, Outcome, Row, Size, make_row
 from jaxquant._types import Shape
 from jaxquant.llama import Llama, _model
+from jaxquant.llama._attention import attention_dtype
 from jaxquant.llama._greedy import State, advance, steps_per_call
 
 CACHED_TOKENS = 256
@@ -46,7 +47,7 @@ def _prefill(model: Llama, shape: Shape) -> _Work:
 def _decoding(model: Llama, batch: int) -> _Work:
     config, random, steps = model._config, np.random.default_rng(1), steps_per_call(model)
     floats = Floats((batch, config.kv_heads, CACHED_TOKENS + _CALLS * steps, config.head_dim))
-    dtype = model._embedding.dtype
+    dtype = attention_dtype(model._flash, model._embedding.dtype)
     past = [
         (random_floats(floats, random).astype(dtype), random_floats(floats, random).astype(dtype))
         for _ in range(config.layers)

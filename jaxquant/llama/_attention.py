@@ -1,6 +1,6 @@
 """Grouped-query attention, with rotary positions and a KV cache."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -50,22 +50,18 @@ def has_flash_attention(config: Config, like: Array) -> bool:
     )
 
 
-def _attend_causally(flash: bool, q: Array, k: Array, v: Array) -> Array:
-    if flash:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
-    wide = [each.astype("float32") for each in (q, k, v)]  # a CPU has no float16 product
-    return jax.nn.dot_product_attention(wide[0], wide[1], wide[2], is_causal=True).astype(q.dtype)
+def attention_dtype(flash: bool, dtype: Any) -> Any:
+    """Also the cache's. A CPU would widen the whole of a 16-bit cache at every step."""
+    return dtype if flash else jnp.float32
 
 
-def _attend_from_one(flash: bool, q: Array, k: Array, v: Array, position: Array) -> Array:
+def _attend_from_one(q: Array, k: Array, v: Array, position: Array) -> Array:
     batch, kv_heads, capacity, head_dim = k.shape
     q = q.reshape(batch, kv_heads, -1, head_dim)
     scores = jnp.einsum("bhgd,bhsd->bhgs", q, k, preferred_element_type="float32")
     seen = (jnp.arange(capacity) <= position).reshape(1, 1, 1, capacity)
     weights = jax.nn.softmax(jnp.where(seen, scores * head_dim**-0.5, -jnp.inf))
-    # Rounded where a prompt's attention rounds, so that the two agree as far as they can.
-    dtype = v.dtype if flash else "float32"
-    return jnp.einsum("bhgs,bhsd->bhgd", weights.astype(dtype), v.astype(dtype)).astype(v.dtype)
+    return jnp.einsum("bhgs,bhsd->bhgd", weights.astype(v.dtype), v)
 
 
 def attend(
@@ -80,11 +76,16 @@ def attend(
     batch, length, _ = qkv.shape
     heads = qkv.reshape(batch, length, -1, config.head_dim)
     q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
-    q, k = _rotate(q, rotation), _rotate(k, rotation)
+    dtype = attention_dtype(flash, qkv.dtype)
+    q, k, v = (each.astype(dtype) for each in (_rotate(q, rotation), _rotate(k, rotation), v))
     present = k.swapaxes(1, 2), v.swapaxes(1, 2)
     if past is None:
-        return _attend_causally(flash, q, k, v).reshape(batch, length, -1), present
-
-    k = jax.lax.dynamic_update_slice_in_dim(past[0], present[0], position, axis=2)
-    v = jax.lax.dynamic_update_slice_in_dim(past[1], present[1], position, axis=2)
-    return _attend_from_one(flash, q, k, v, position).reshape(batch, 1, -1), (k, v)
+        kernel: Any = "cudnn" if flash else "xla"
+        out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+    else:
+        present = (
+            jax.lax.dynamic_update_slice_in_dim(past[0], present[0], position, axis=2),
+            jax.lax.dynamic_update_slice_in_dim(past[1], present[1], position, axis=2),
+        )
+        out = _attend_from_one(q, *present, position)
+    return out.reshape(batch, length, -1).astype(qkv.dtype), present
