@@ -95,6 +95,8 @@ def test_cached_decoding_is_the_full_pass(on, dtype, tolerance, tmp_path):
         old, (logits, cache) = cache, model.decode(TOKENS[:, position], cache)
         assert all(array.is_deleted() for array in jax.tree.leaves(old._blocks))
     assert _model.decode._cache_size() <= programs + 1
+    with pytest.raises(ValueError, match="the cache's batch of 2, got 1"):
+        model.decode([0], cache)
     with pytest.raises(ValueError, match="cache is full"):
         model.decode(TOKENS[:, 0], cache)
     assert np.isnan(jax.jit(llama.Llama.decode)(model, TOKENS[:, 0], cache)[0]).all()

@@ -46,7 +46,7 @@ def _prefill(model: Llama, shape: Shape) -> _Work:
 
 def _decoding(model: Llama, batch: int) -> _Work:
     config, random, steps = model._config, np.random.default_rng(1), steps_per_call(model)
-    floats = Floats((batch, config.kv_heads, CACHED_TOKENS + _CALLS * steps, config.head_dim))
+    floats = Floats((batch * config.kv_heads, CACHED_TOKENS + _CALLS * steps, config.head_dim))
     dtype = attention_dtype(model._flash, model._embedding.dtype)
     past = [
         (random_floats(floats, random).astype(dtype), random_floats(floats, random).astype(dtype))
@@ -65,7 +65,7 @@ def _decoding(model: Llama, batch: int) -> _Work:
 
     def first_step() -> Any:
         # Greedy paths part after one step. The last block's values show all that came before.
-        values = np.asarray(run()[-1][1])[:, :, CACHED_TOKENS]
+        values = np.asarray(run()[-1][1])[:, CACHED_TOKENS]
         return values.reshape(batch, -1).astype("float32")
 
     compile_it = advance.lower(model, start(), steps, 1).compile

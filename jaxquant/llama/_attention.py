@@ -9,7 +9,8 @@ import numpy as np
 from jaxquant._types import Array
 from jaxquant.llama._config import Config
 
-KeysAndValues: TypeAlias = tuple[Array, Array]  # each [B, kv_heads, positions, head_dim]
+# Each is [B * kv_heads, positions, head_dim]. Given a batch axis of 1, XLA copies it on a CPU.
+KeysAndValues: TypeAlias = tuple[Array, Array]
 
 
 def _frequencies(config: Config) -> Array:
@@ -56,12 +57,12 @@ def attention_dtype(flash: bool, dtype: Any) -> Any:
 
 
 def _attend_from_one(q: Array, k: Array, v: Array, position: Array) -> Array:
-    batch, kv_heads, capacity, head_dim = k.shape
-    q = q.reshape(batch, kv_heads, -1, head_dim)
-    scores = jnp.einsum("bhgd,bhsd->bhgs", q, k, preferred_element_type="float32")
-    seen = (jnp.arange(capacity) <= position).reshape(1, 1, 1, capacity)
+    groups, capacity, head_dim = k.shape
+    q = q.reshape(groups, -1, head_dim)
+    scores = jnp.einsum("ghd,gsd->ghs", q, k, preferred_element_type="float32")
+    seen = (jnp.arange(capacity) <= position).reshape(1, 1, capacity)
     weights = jax.nn.softmax(jnp.where(seen, scores * head_dim**-0.5, -jnp.inf))
-    return jnp.einsum("bhgs,bhsd->bhgd", weights.astype(v.dtype), v)
+    return jnp.einsum("ghs,gsd->ghd", weights.astype(v.dtype), v)
 
 
 def attend(
@@ -78,14 +79,15 @@ def attend(
     q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
     dtype = attention_dtype(flash, qkv.dtype)
     q, k, v = (each.astype(dtype) for each in (_rotate(q, rotation), _rotate(k, rotation), v))
-    present = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    cached = -1, length, config.head_dim
+    present = k.swapaxes(1, 2).reshape(cached), v.swapaxes(1, 2).reshape(cached)
     if past is None:
         kernel: Any = "cudnn" if flash else "xla"
         out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
     else:
         present = (
-            jax.lax.dynamic_update_slice_in_dim(past[0], present[0], position, axis=2),
-            jax.lax.dynamic_update_slice_in_dim(past[1], present[1], position, axis=2),
+            jax.lax.dynamic_update_slice_in_dim(past[0], present[0], position, axis=1),
+            jax.lax.dynamic_update_slice_in_dim(past[1], present[1], position, axis=1),
         )
         out = _attend_from_one(q, *present, position)
     return out.reshape(batch, length, -1).astype(qkv.dtype), present

@@ -65,7 +65,7 @@ class Cache:
 
     @property
     def capacity(self) -> int:
-        return int(self._blocks[0][0].shape[2])
+        return int(self._blocks[0][0].shape[1])
 
     def __repr__(self) -> str:
         return f"Cache({self.length} of {self.capacity} tokens)"
@@ -106,7 +106,7 @@ class Llama:
         cache, which takes over the memory of the old one.
         """
         tokens = self._check_tokens(token_ids, "B")
-        if len(tokens) != (batch := len(cache._blocks[0][0])):
+        if len(tokens) != (batch := len(cache._blocks[0][0]) // self._config.kv_heads):
             raise ValueError(f"token_ids must have the cache's batch of {batch}, got {len(tokens)}")
         if not isinstance(cache.length, jax.core.Tracer) and cache.length >= cache.capacity:
             raise ValueError(f"cache is full, at {cache.capacity} tokens: raise prefill's capacity")
@@ -162,7 +162,7 @@ def _all_logits(model: Llama, tokens: Array) -> Array:
 @functools.partial(jax.jit, static_argnames="capacity")
 def prefill(model: Llama, tokens: Array, capacity: int) -> tuple[Array, list[KeysAndValues]]:
     hidden, present = hidden_states(model, tokens)
-    room = [(0, 0), (0, 0), (0, capacity - tokens.shape[1]), (0, 0)]
+    room = [(0, 0), (0, capacity - tokens.shape[1]), (0, 0)]
     return model._head(hidden[:, -1], "float32"), jax.tree.map(lambda a: jnp.pad(a, room), present)
 
 
@@ -172,5 +172,5 @@ def decode(
 ) -> tuple[Array, list[KeysAndValues]]:
     hidden, present = hidden_states(model, tokens[:, None], past, position)
     # Under the caller's own jit, a full cache cannot raise an error.
-    hidden = jnp.where(position < past[0][0].shape[2], hidden, jnp.nan)
+    hidden = jnp.where(position < past[0][0].shape[1], hidden, jnp.nan)
     return model._head(hidden[:, 0], "float32"), present
