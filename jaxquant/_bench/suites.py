@@ -2,7 +2,14 @@
 
 from collections.abc import Iterable
 
-from jaxquant._bench import cpu_suite, linear_suite, matmul_suite, overhead_suite, quantize_suite
+from jaxquant._bench import (
+    cpu_suite,
+    decoder_suite,
+    linear_suite,
+    matmul_suite,
+    overhead_suite,
+    quantize_suite,
+)
 from jaxquant._bench.cases import Case, Setting
 
 SUITES = {
@@ -11,6 +18,7 @@ SUITES = {
     "linear": linear_suite.cases,
     "overhead": overhead_suite.cases,
     cpu_suite.NAME: cpu_suite.cases,
+    decoder_suite.SUITE: decoder_suite.cases,
 }
 
 
