@@ -79,7 +79,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{_CPU_ONLY}, or set JAX_PLATFORMS=cpu")
     cases = cases_of(arguments.suites or SUITES, setting)
     if not cases:
-        raise _UsageError("the cpu suite runs only on the CPU: set JAX_PLATFORMS=cpu")
+        raise UsageError("the cpu suite runs only on the CPU: set JAX_PLATFORMS=cpu")
     chosen = [case for case in cases if arguments.match in case.name]
     if not chosen:
         raise UsageError(f"no case matches {arguments.match!r}; one is named {cases[0].name!r}")

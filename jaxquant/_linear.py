@@ -39,8 +39,9 @@ def _wants_blocks(w: Weight) -> bool:
 
 
 def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
-    if as_quantize:
-        raise ValueError(f"{reason}, so {' and '.join(as_quantize)} would be ignored")
+    defaults = {"symmetric": True}
+    if given := [name for name, value in as_quantize.items() if value is not defaults.get(name)]:
+        raise ValueError(f"{reason}, so {' and '.join(given)} would be ignored")
 
 
 def _float_linear(

@@ -15,7 +15,7 @@ from jaxquant._ops.quantize import (
     codes_shape,
 )
 from jaxquant._quantized import Quantized, check_quantized
-from jaxquant._scales import as_scales, for_kernels, is_number, unless_number
+from jaxquant._scales import as_scales, for_kernels, in_float32_range, is_number, unless_number
 from jaxquant._types import CODES, FLOATS, INT8, Array, DTypeLike, check_dtype
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -112,7 +112,7 @@ def _split_amax_limit(framework: Framework, amax_limit: Any) -> tuple[float, Arr
     if amax_limit is None:
         return math.inf, None
     if is_number(amax_limit):
-        return max(float(amax_limit), _SMALLEST_NORMAL), None
+        return max(in_float32_range(amax_limit), _SMALLEST_NORMAL), None
     return math.inf, framework.astype(amax_limit.reshape(()), "float32")
 
 

@@ -20,11 +20,13 @@ def unless_number(value: Any) -> Array | None:
     return None if is_number(value) else value
 
 
-def _in_float32_range(value: float) -> float:
+def in_float32_range(value: Any) -> float:
     """What float32 would round an overflow to. Both frameworks object to doing so themselves."""
-    if abs(value) > _FLOAT32_MAX:
-        return math.copysign(math.inf if abs(value) >= 2.0**128 - 2.0**103 else _FLOAT32_MAX, value)
-    return value
+    magnitude = abs(int(value) if isinstance(value, numbers.Integral) else float(value))
+    if magnitude > _FLOAT32_MAX:
+        rounded = math.inf if magnitude >= 2.0**128 - 2.0**103 else _FLOAT32_MAX
+        return rounded if value > 0 else -rounded
+    return float(value)
 
 
 def _fit(framework: Framework, name: str, array: Array, shape: Shape, group: Group) -> Array:
@@ -72,7 +74,7 @@ def as_scales(
         name, like, scale=unless_number(scale), zero_point=unless_number(zero_point)
     )
     if is_number(scale):
-        scale = framework.full((), _in_float32_range(float(scale)), "float32", like)
+        scale = framework.full((), in_float32_range(scale), "float32", like)
     check_dtype("scale", scale.dtype, FLOATS)
     group = stored_group(shape, group or infer_group(tuple(scale.shape), shape))
     scale = _fit(framework, "scale", framework.astype(scale, "float32"), shape, group)

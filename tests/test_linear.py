@@ -136,3 +136,8 @@ def test_float_weight_gives_a_float_product(on, out_dtype, w_dtype):
     got = on.call(jq.linear, x, stack, bias, out_dtype=out_dtype, index=np.array(7, np.int32))
     assert got.dtype == expected.dtype
     assert np.array_equal(got, expected)
+
+
+def test_quantisation_options_at_their_defaults_go_with_a_float_weight(on):
+    x, w = np.ones((2, 3), np.float32), np.ones((4, 3), np.float32)
+    assert (on.call(jq.linear, x, w, scale=None, symmetric=True) == 3).all()

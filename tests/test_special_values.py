@@ -176,3 +176,9 @@ def test_no_rows_or_no_columns(on, producer, shape):
 @pytest.mark.parametrize("shape", [(0, 16), (4, 0)], ids=str)
 def test_dequantize_of_nothing(on, shape):
     assert_same_bits(on.call(jq.dequantize, data.operand(shape, "int8")), np.zeros(shape, F32))
+
+
+def test_python_integers_past_float32_round_to_infinity(on):
+    x = np.array([[1, -2]], F32)
+    assert on.call(jq.quantize, x, "fp8", scale=-(10**400)).scale == -np.inf
+    assert on.call(jq.quantize, x, "int8", amax_limit=10**400).scale == F32(2) / F32(127)

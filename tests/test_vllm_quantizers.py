@@ -145,3 +145,10 @@ def test_column_major_scales(on):
 def test_bad_argument(on, function, options, error, message):
     with pytest.raises(error, match=message):
         on.call(function, X, **options)
+
+
+def test_a_static_number_comes_back_from_an_empty_input(on):
+    codes, scale = on.call(
+        ops.scaled_fp8_quant, np.zeros((0, 4), F32), scale=0.5, group_shape=(1, -1)
+    )
+    assert (codes.shape, scale.shape, scale) == ((0, 4), (), 0.5)

@@ -10,7 +10,7 @@ from jaxquant._frameworks.jax_adapter import JAX
 from jaxquant._fused import as_eps
 from jaxquant._groups import MAX_EXTENT, PER_ROW, PER_TENSOR, Group
 from jaxquant._quantize import Request, Source, prepare
-from jaxquant._scales import is_number, unless_number
+from jaxquant._scales import in_float32_range, is_number, unless_number
 from jaxquant._types import FP8, INT8, Array, DTypeLike, check_dtype
 from jaxquant.vllm_ops._requests import dynamic_request, static_request
 
@@ -21,11 +21,12 @@ def _as_count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _as_passed(framework: Framework, passed: Any, stored: Array | None) -> Array:
+def _as_passed(framework: Framework, passed: Any, dtype: str, input: Array) -> Array:
     """A static scale or zero point, in the shape that it came in."""
-    if stored is None:
-        return None
-    return stored.reshape(-1)[0] if is_number(passed) else framework.asarray(passed)
+    if is_number(passed):
+        value = in_float32_range(passed) if dtype == "float32" else int(passed)
+        return framework.full((), value, dtype, input)
+    return None if passed is None else framework.asarray(passed)
 
 
 def _padded_rows(num_token_padding: Any, input: Array, output: Array | None) -> int:
@@ -102,7 +103,7 @@ def scaled_fp8_quant(
         codes = framework.pad(codes, (rows, codes.shape[1]))
         stored = framework.pad(stored, (rows, 1)) if per_token else stored
     if scale is not None:
-        return codes, _as_passed(framework, scale, stored)
+        return codes, _as_passed(framework, scale, "float32", input)
     return codes, stored if per_token else stored.reshape(1)
 
 
@@ -132,8 +133,8 @@ def scaled_int8_quant(
     q, _ = request.run()
     return (
         q.values.reshape(input.shape),
-        _as_passed(request.framework, scale, q.scale),
-        _as_passed(request.framework, azp, q.zero_point),
+        _as_passed(request.framework, scale, "float32", input),
+        _as_passed(request.framework, azp, "int32", input),
     )
 
 
