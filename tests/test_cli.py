@@ -78,8 +78,8 @@ def test_bench_refuses_a_gpu_that_the_build_cannot_use(monkeypatch, capsys):
 
 def test_bench_prints_and_writes_the_chosen_cases(tmp_path, capsys):
     path = tmp_path / "out.json"
-    name = "matmul 33x971x496 int8"
-    assert _cli.main(["bench", "matmul", "--match", name, "--json", str(path)]) == 0
+    name = "quantize 16x4096 plain 1x128 int8"
+    assert _cli.main(["bench", "quantize", "--match", name, "--json", str(path)]) == 0
     assert name in capsys.readouterr().out
     assert list(tmp_path.iterdir()) == [path]
 

@@ -28,10 +28,15 @@ def make_mesh(kind):
     return jax.make_mesh((2, 4), ("data", "model"), AXIS_TYPES[kind], devices=jax.devices("cpu"))
 
 
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with CPU.as_default():
+        yield
+
+
 @pytest.fixture(params=["auto", "explicit"])
 def mesh(request):
-    with CPU.as_default():
-        yield make_mesh(request.param)
+    return make_mesh(request.param)
 
 
 def shard(mesh, tree, *spec):

@@ -110,7 +110,10 @@ class DecoderRunner:
             return _decoding(model, shape[0]) if shape[1] == 1 else _prefill(model, shape)
 
         keys = dict.fromkeys(
-            (case.shape, each) for case in self._cases for each in case.contestants
+            (case.shape, each)
+            for case in self._cases
+            for each in case.contestants
+            if isinstance(each, Contestant)
         )
         entries = {key: _attempt(entry, *key) for key in keys}
         with ThreadPoolExecutor() as pool:  # an error comes again at the first call
@@ -126,7 +129,9 @@ def _measure(cases: Sequence[Case], entries: dict[Contestant, Any]) -> dict[Cont
         each: _attempt(work.to_check) if isinstance(work, _Work) else work
         for each, work in entries.items()
     }
-    exact = results[cases[0].peers[0]]
+    first_peer = cases[0].peers[0]
+    assert isinstance(first_peer, Contestant)
+    exact = results[first_peer]
     outcomes: dict[Contestant, Outcome] = {}
     for each, found in results.items():
         if isinstance(found, Failure):
