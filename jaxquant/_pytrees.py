@@ -1,5 +1,6 @@
 """Immutable containers that are pytrees in JAX, and in torch once it is in use."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
@@ -38,12 +39,27 @@ class Pytree:
         return tree
 
 
+def static_from_json(text: str | bytes) -> Any:
+    """Static values hold tuples, which JSON has turned into lists."""
+
+    def restore(value: Any) -> Any:
+        return tuple(map(restore, value)) if isinstance(value, list) else value
+
+    return restore(json.loads(text))
+
+
 def _register_with_jax(cls: type[Pytree]) -> None:
     keys = [jax.tree_util.GetAttrKey(name) for name in cls._arrays]
     jax.tree_util.register_pytree_with_keys(
         cls,
         lambda tree: ([(key, getattr(tree, key.name)) for key in keys], tree._static_values()),
         cls._unflatten,
+    )
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jaxquant.{cls.__name__}",
+        serialize_auxdata=lambda static: json.dumps(static).encode(),
+        deserialize_auxdata=static_from_json,
     )
 
 

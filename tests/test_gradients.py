@@ -211,3 +211,14 @@ def test_adapter_trains_before_a_frozen_layer(on):
     for _ in range(60):
         adapter -= np.float32(0.1) * gradients(on, on.jit(loss), (adapter,))[0]
     assert on.call(loss, adapter) < before / 10
+
+
+@pytest.mark.only("jax")
+def test_second_derivative_through_a_scan_is_refused_and_not_zero(on):
+    x, w = on.put((data.floats((3, 2, 32), "float32"), data.operand((8, 32), "int8")))
+
+    def loss(x):
+        return jax.lax.scan(lambda _, rows: (None, jq.linear(rows, w) ** 2), None, x)[1].sum()
+
+    with pytest.raises(TypeError, match="no second derivative"):
+        jax.jvp(jax.grad(loss), (x,), (jnp.ones_like(x),))

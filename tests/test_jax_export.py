@@ -82,3 +82,12 @@ def test_export_needs_the_checks():
         jax.export.export(jax.jit(lambda x: jq.quantize(x, "int8")), platforms=["cpu"])(
             np.ones(8, np.float32)
         )
+
+
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_weight_can_be_an_argument_of_a_stored_program(on, packed):
+    x, w = on.put((data.floats((3, 32)), data.operand((8, 32), "int8")))
+    w = jq.pack(w) if packed else w
+    exported = export(jq.linear, x, w, platforms=[on.platform])
+    assert_same_bits(on.get(exported.call(x, w)), on.get(jq.linear(x, w)))

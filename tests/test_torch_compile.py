@@ -182,3 +182,13 @@ def test_opcheck_on_every_operator(on, monkeypatch):
             continue
         with case(operator):
             assert set(torch.library.opcheck(operator, calls[operator]).values()) == {"SUCCESS"}
+
+
+def test_a_weight_can_be_an_argument_of_a_stored_program(on, tmp_path):
+    class Layer(torch.nn.Module):
+        def forward(self, x, w):
+            return jq.linear(x, w)
+
+    x, w = on.put((data.floats((3, 32)), data.operand((8, 32), "int8")))
+    torch.export.save(torch.export.export(Layer(), (x, w)), tmp_path / "layer.pt2")
+    assert_all_same(on, torch.export.load(tmp_path / "layer.pt2").module()(x, w), jq.linear(x, w))

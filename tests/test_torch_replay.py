@@ -77,3 +77,11 @@ def test_tracers_still_see_the_operator(on, checked):
     jq.linear(x, w)
     graph = make_fx(lambda x: jq.linear(x, w))(x)
     assert_same_bits(on.get(graph(other)), on.call(jq.linear, other, w))
+
+
+def test_a_call_in_inference_mode_does_not_detach_later_ones(on, checked):
+    x, w = on.put((data.floats((3, 32)), data.operand((8, 32), "int8")))
+    w.scale.requires_grad_()
+    with torch.inference_mode(), torch.enable_grad():
+        jq.linear(x, w)
+    assert jq.linear(x, w).requires_grad

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxquant._frameworks.base import NO_GRADIENT_MESSAGE, FrozenWeight
 from jaxquant._frameworks.jax_call import Call
@@ -45,11 +46,31 @@ ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
 ad.primitive_transposes[PRIMITIVES[WIDE_PRODUCT]] = _wide_transpose
 
 
+# Differentiating a `scan` drops the custom rules in its body, and a second derivative would then
+# be a silent zero. This primitive stays behind in the rule's place: it returns its first operand,
+# and refuses a derivative in the others.
+_GUARD = Primitive("jaxquant_gradient_guard")
+
+
+def _refuse_lost_rule(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "jaxquant's linear and dot_general have no second derivative through lax.scan: "
+        "unroll the loop in Python"
+    )
+
+
+_GUARD.def_impl(lambda out, *others: out)
+_GUARD.def_abstract_eval(lambda out, *others: out)
+ad.primitive_jvps[_GUARD] = _refuse_lost_rule
+batching.primitive_batchers[_GUARD] = lambda arrays, axes: (_GUARD.bind(*arrays), axes[0])
+mlir.register_lowering(_GUARD, lambda ctx, out, *others: [out])
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _attach(
     block_scaled: bool, unpacked: Shape | None, out: Array, x: Array, bias: Array, weight: Any
 ) -> Array:
-    return out
+    return _GUARD.bind(out, *(array for array in (x, bias) if isinstance(array, jax.core.Tracer)))
 
 
 def _attach_jvp(

@@ -1,5 +1,6 @@
 """torch as a `Framework`. This module is imported when the first tensor arrives."""
 
+import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -117,7 +118,10 @@ def _register_pytree(cls: type[_pytrees.Pytree]) -> None:
         unflatten,
         flatten_with_keys_fn=flatten_with_keys,
         serialized_type_name=f"jaxquant.{cls.__name__}",
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=_pytrees.static_from_json,
     )
+    torch.serialization.add_safe_globals([cls])  # an exported program stores its example inputs
 
 
 _pytrees.for_each_class(_register_pytree)

@@ -127,6 +127,7 @@ def run_or_replay(
                 out_dtype,
                 fast_accum,
                 torch.is_grad_enabled(),
+                torch.is_inference_mode_enabled(),
             )
             replay = _REPLAYS.get(signature)
         except (TypeError, RuntimeError):  # the second is for a tensor with no plain memory
