@@ -116,6 +116,10 @@ def test_other_kinds_of_fp8_are_named(fields, tmp_path):
         ("int8", "weight_scale", np.ones((128, 1), np.uint8), "must be a float"),
         ("fp8-block", "weight_scale", np.ones((128, 1), np.float32), "implies [1, 1]"),
         ("fp8-static", "input_scale", np.float32([np.nan]), "NaN"),
+        ("fp8-static", "input_scale", np.float32([0]), "is 0, but must be positive"),
+        ("fp8-static", "input_scale", np.float32([-1]), "is -1, but must be positive"),
+        ("fp8-block", "gate_up_proj", np.ones((2, 8, 8), oracle.FP8), "fused experts"),
+        ("fp8-block", "gate_up_proj_scale_inv", np.ones((2, 1, 1), np.float32), "fused experts"),
         ("int8", "weight_zero_point", np.ones((128, 1), np.int8), "is not zero"),
         ("int8", "input_scale", np.float32([1]), "has no use"),
         ("int8", "k_scale", np.float32([1]), "KV cache"),
@@ -217,3 +221,20 @@ def test_a_missing_package_comes_with_its_install_command(package, monkeypatch, 
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf'needs {package}.*pip install "\.\[models\]"'):
         checkpoint.load(source)
+
+
+def test_a_single_file_does_not_hide_the_shards_of_an_index(tmp_path):
+    tiny_llama().save(tmp_path, 2)
+    (tmp_path / "0.safetensors").rename(tmp_path / "model.safetensors")
+    assert f"model.safetensors: lies beside {INDEX}" in refusal(tmp_path)
+    tiny = tiny_llama()
+    folder = tiny.save(tmp_path / "one")
+    weight_map = dict.fromkeys(tiny.tensors, "model.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert checkpoint.load(folder).tensors.keys() == tiny.tensors.keys()
+
+
+def test_a_null_rope_theta_counts_as_absent(tmp_path):
+    tiny = tiny_llama()
+    tiny.config["rope_theta"] = None
+    assert llama.load(tiny.save(tmp_path))._config.rope_theta == 10000

@@ -228,3 +228,16 @@ def test_bad_arguments_are_refused():
         model.down(noise(2, 64, 4))
     with pytest.raises(ValueError, match="in another way"):
         model.down(noise(2, 8), "bo,hdo->bhd")
+
+
+@pytest.mark.parametrize("saved", SCHEMES)
+@pytest.mark.parametrize("loaded", SCHEMES)
+def test_update_takes_only_the_state_of_the_same_scheme(saved, loaded):
+    source = jqf.QuantizedLinear(8, 8, scheme=saved, **options(1))
+    layer = jqf.QuantizedLinear(8, 8, scheme=loaded, **options())
+    if saved == loaded:
+        nnx.update(layer, nnx.state(source))
+        assert_same_bits(np.asarray(layer.kernel[...]), np.asarray(source.kernel[...]))
+    else:
+        with pytest.raises(ValueError, match=f"but a kernel in {loaded} holds"):
+            nnx.update(layer, nnx.state(source))

@@ -1,6 +1,7 @@
 """`jaxquant generate`, `convert` and `compare`, on tiny checkpoints."""
 
 import http.server
+import io
 import json
 import os
 import signal
@@ -207,6 +208,7 @@ def test_compare_measures_each_scheme(run, tokenizer, monkeypatch, tmp_path):
         ("convert model model --scheme int8", "model: already exists"),
         ("convert model model/config.json --scheme int8", "already exists"),
         ("convert model model/config.json/out --scheme int8", "cannot be written"),
+        ("compare model --text model/config.json --max-tokens 1", "--max-tokens: must be at"),
         ("compare model --text absent", "absent: No such file"),
         ("compare model --text model/0.safetensors", "0.safetensors: not UTF-8"),
         (f"compare model --text {os.devnull}", "it takes at least 2"),
@@ -255,3 +257,49 @@ def test_a_hub_that_does_not_answer_has_its_own_status(tmp_path):
     assert result.returncode == 3
     assert result.stderr.splitlines()[-1].startswith("jaxquant: owner/model: is not a folder, and")
     assert "Traceback" not in result.stderr
+
+
+def test_a_nan_outside_the_projections_is_refused(run, tmp_path):
+    tiny = tiny_llama()
+    tiny.tensors["model.norm.weight"][3] = np.nan
+    tiny.save(tmp_path / "model", 2)
+    assert "model.norm.weight holds a NaN" in run("convert model out --scheme int8", 2).err
+    out, err = run("compare model --text model/config.json --max-tokens 8 --scheme int8", 2)
+    assert "nan" not in out
+    assert "model: the model's logits are not finite" in err
+
+
+def test_convert_keeps_the_mode_of_an_empty_folder(run, tmp_path):
+    (tmp_path / "out").mkdir(0o700)
+    run("convert model out --scheme int8")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_convert_drops_byte_order_marks(encoding, run, tmp_path):
+    texts = {"chat_template.jinja": "é", "tokenizer_config.json": "{}"}
+    for name, text in texts.items():
+        (tmp_path / "model" / name).write_bytes(text.encode(encoding))
+    run("convert model out --scheme int8")
+    assert {name: (tmp_path / "out" / name).read_bytes().decode() for name in texts} == texts
+
+
+def test_special_tokens_may_be_in_their_own_file(tokenizer, tmp_path):
+    settings = {"chat_template": "{{ bos_token }}a", "bos_token": None}
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "model/special_tokens_map.json").write_text('{"bos_token": {"content": "<s>"}}')
+    ids = Tokenizer(Source("model"), 258).encode_chat("")
+    assert tokenizer.decode(ids, skip_special_tokens=False) == "<s>a"
+
+
+def test_a_list_of_templates_needs_a_default(run, tmp_path):
+    settings = {"chat_template": [{"name": "rag", "template": "a"}]}
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(settings))
+    assert 'no chat template is named "default"' in run("generate model --prompt a", 2).err
+
+
+def test_generate_escapes_what_the_output_cannot_encode(tokenizer, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "stream", lambda self, prompt: lambda token: "é")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert _cli.main(["generate", "model", "--prompt", "hi", "--max-tokens", "1"]) == 0
+    assert written.getvalue() == b"\\xe9\n"

@@ -97,6 +97,8 @@ def _plot(results: list[Result], config: Config, title: str, path: Path, suffix:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.max_tokens < 2:
+        raise UsageError(f"--max-tokens: must be at least 2, got {arguments.max_tokens}")
     plot, suffix = None, Path(arguments.plot or "").suffix.lower()
     if arguments.plot is not None:
         if suffix not in _PLOT_FORMATS:
@@ -115,6 +117,10 @@ def run(arguments: argparse.Namespace) -> int:
     title = f"{source.name}, on {extent} tokens of {arguments.text}"
     print(title, end="\n\n", flush=True)
     results = measure(reader, config, used, list(dict.fromkeys(arguments.scheme or SCHEMES)))
+    for result in results:
+        if math.isnan(result.perplexity) or math.isnan(result.kl):
+            cause = f"the model's logits are not finite in {result.name}"
+            raise CheckpointError(source.name, cause)
     _print(results)
     if plot:
         _plot(results, config, title, plot, suffix)

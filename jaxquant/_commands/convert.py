@@ -1,11 +1,13 @@
 """`jaxquant convert`: a float Llama checkpoint as a compressed-tensors one."""
 
 import argparse
+import codecs
 import contextlib
 import shutil
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from jaxquant._groups import BLOCK
 from jaxquant._types import Array
 from jaxquant._weights import SCHEMES
 from jaxquant.checkpoint._reader import Reader
-from jaxquant.checkpoint._source import CONFIG, TEXT_FILES, Source
+from jaxquant.checkpoint._source import CONFIG, TEXT_FILES, Source, read_text
 from jaxquant.checkpoint._writer import new_folder, quantization_config, write_json, write_shards
 from jaxquant.llama._loading import open_llama
 
@@ -25,12 +27,22 @@ from jaxquant.llama._loading import open_llama
 def _layers(reader: Reader, scheme: str) -> Iterator[dict[str, Array]]:
     for name, entry in progress(reader.entries.items(), "Converting"):
         if not name.endswith("_proj.weight"):
-            yield {name: entry.read()}
+            if not np.isfinite(tensor := entry.read()).all():
+                raise entry.error("holds a NaN or an infinity")
+            yield {name: tensor}
             continue
         weight = jq.quantize_weight(entry.read(), scheme, contract_axes=1)
         if not np.isfinite(scale := np.asarray(weight.scale)).all():
             raise entry.error("holds a NaN or an infinity")
         yield {name: np.asarray(weight.values), f"{name}_scale": scale}
+
+
+def _copy_without_mark(path: Path, copy: Path) -> None:
+    """Other readers fail on a byte-order mark, or put it in the prompt."""
+    shutil.copyfile(path, copy)
+    marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+    if path.suffix != ".model" and copy.read_bytes().startswith(marks):
+        copy.write_bytes(read_text(path).encode())
 
 
 @contextlib.contextmanager
@@ -53,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         reader, config = open_llama(source, to_quantize=True)
         for name in TEXT_FILES:
             if source.find(name):
-                shutil.copyfile(source.file(name), folder / name)
+                _copy_without_mark(source.file(name), folder / name)
         size = write_shards(folder, _layers(reader, scheme))
         # Last, so that the draft left by a power cut is no checkpoint to any reader.
         quantization = {"quantization_config": quantization_config(scheme)}

@@ -1,6 +1,7 @@
 """`jaxquant generate`: greedy text from a Llama checkpoint."""
 
 import argparse
+import io
 import json
 import math
 import sys
@@ -79,6 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
     scheme = arguments.scheme
     model = read_llama(*open_llama(source, to_quantize=scheme is not None), scheme)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     spell = tokenizer.stream(prompt)
     text, tokens, stopwatch = "", [], _Stopwatch()
     finish = "max-tokens" if max_tokens == arguments.max_tokens else "context"

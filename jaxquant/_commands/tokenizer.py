@@ -97,12 +97,16 @@ class Tokenizer:
         return read_json(path) if path else {}
 
     def _special_tokens(self) -> dict[str, str]:
-        tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in self._optional_json(_SETTINGS).items()
+        settings, older = map(self._optional_json, (_SETTINGS, "special_tokens_map.json"))
+        # As in transformers, the older file wins unless the settings list the added tokens.
+        files = (older, settings) if "added_tokens_decoder" in settings else (settings, older)
+        tokens = (
+            (key, value.get("content") if isinstance(value, dict) else value)
+            for file in files
+            for key, value in file.items()
             if key.endswith("_token")
-        }
-        return {key: value for key, value in tokens.items() if isinstance(value, str)}
+        )
+        return {key: value for key, value in tokens if isinstance(value, str)}
 
     def _template(self) -> tuple[Path | None, Any]:
         if path := self._source.find("chat_template.jinja"):
@@ -111,4 +115,7 @@ class Tokenizer:
         if isinstance(template, list):
             named = (each for each in template if isinstance(each, dict))
             template = next((t.get("template") for t in named if t.get("name") == "default"), None)
+            if template is None:
+                cause = 'no chat template is named "default"; --raw does without one'
+                raise CheckpointError(self._source.file(_SETTINGS), cause)
         return self._source.find(_SETTINGS), template

@@ -8,7 +8,7 @@ import numpy as np
 from jaxquant._groups import PER_ROW, PER_TENSOR, Group, group_counts
 from jaxquant._quantize import QuantizeKeywords
 from jaxquant._quantized import Quantized
-from jaxquant._types import CODES, FLOATS, Array, Shape
+from jaxquant._types import CODES, FLOATS, FP8, Array, Shape
 from jaxquant.checkpoint._schemes import Scheme, rules_of
 from jaxquant.checkpoint._shards import Entry, find_entries
 from jaxquant.checkpoint._source import CONFIG, Source
@@ -63,6 +63,11 @@ class Reader:
                 raise entry.error(f"is for {_FEATURES[kind]}, which jaxquant lacks")
             if kind in _COMPANIONS:
                 raise entry.error(f"has no use in the scheme that {CONFIG} gives its layer")
+            if (entry.dtype == FP8 and name not in self.schemes) or kind.endswith("_scale_inv"):
+                raise entry.error(
+                    "is not a linear layer's weight or its scale: jaxquant lacks other quantised "
+                    "tensors, such as fused experts"
+                )
 
     @property
     def names(self) -> list[str]:
@@ -127,7 +132,10 @@ class Reader:
                 raise zeros.error(f"is not zero, but {CONFIG} gives its layer no stored zero point")
 
     def _static_input(self, weight: Entry, scheme: Scheme) -> dict[str, Array]:
-        arrays = {"scale": _read_scale(self._take(weight, "input_scale"), (1, 1)).reshape(())}
+        scale = self._take(weight, "input_scale")
+        arrays = {"scale": _read_scale(scale, (1, 1)).reshape(())}
+        if arrays["scale"] <= 0:
+            raise scale.error(f"is {float(arrays['scale']):g}, but must be positive")
         if not scheme.symmetric:
             zero_point = self._take(weight, "input_zero_point")
             if zero_point.dtype not in ("int8", "int16", "int32"):

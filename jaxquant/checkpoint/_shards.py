@@ -91,6 +91,9 @@ def find_entries(source: Source) -> dict[str, Entry]:
     if index is None:
         source.fetch([SINGLE_FILE])
     if single := source.find(SINGLE_FILE):
+        if index and (others := _names_by_shard(index).keys() - {SINGLE_FILE}):
+            cause = f"lies beside {INDEX}, which names {min(others)}: remove the stale one"
+            raise CheckpointError(single, cause)
         return _entries_in(single)
     if index is None:
         raise CheckpointError(

@@ -62,6 +62,8 @@ def new_folder(name: str) -> Iterator[Path]:
         if out == Path.cwd() or out.is_mount():
             raise CheckpointError(name, "cannot be replaced in one step: name a folder inside it")
         draft.mkdir(parents=True)
+        if out.exists():
+            shutil.copymode(out, draft)
         yield draft
         for path in (*draft.iterdir(), draft):
             _flush_to_disk(path)

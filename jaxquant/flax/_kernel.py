@@ -98,6 +98,17 @@ class QuantizedKernel(nnx.Module):
                 metadata["out_sharding"] = _pick(metadata["out_sharding"], layout)
             setattr(self, name, QuantizedVariable.from_metadata(array, metadata))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `nnx.update` would add another scheme's variables beside this one's, and say nothing.
+        own = _NAMES.get(vars(self).get("scheme", ""))
+        if own and name not in own and any(name in names for names in _NAMES.values()):
+            raise ValueError(
+                f"the state has kernel/{name}, but a kernel in {self.scheme} holds "
+                f"{' and '.join(own)}. The model may be partly updated: build it again, with the "
+                "state's scheme"
+            )
+        super().__setattr__(name, value)
+
     def _arrays(self) -> tuple[Array, Array]:
         codes, scale = (getattr(self, name)[...] for name in _NAMES[self.scheme])
         return codes, scale

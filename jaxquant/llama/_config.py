@@ -108,6 +108,7 @@ def read_config(source: Source) -> Config:
         raise refuse("num_key_value_heads", kv_heads, f"a divisor of the {heads} attention heads")
     if head_dim % 2:
         raise refuse("head_dim", head_dim, "even")
+    theta = 10000 if fields.get("rope_theta") is None else fields["rope_theta"]
     return Config(
         vocabulary=number("vocab_size"),
         width=width,
@@ -118,7 +119,7 @@ def read_config(source: Source) -> Config:
         head_dim=head_dim,
         context=number("max_position_embeddings", 2048),
         eps=number("rms_norm_eps", 1e-6, whole=False),
-        rope_theta=number("rope_theta", fields.get("rope_theta", 10000), rope, whole=False),
+        rope_theta=number("rope_theta", theta, rope, whole=False),
         rope_scaling=scaling,
         tied=choice("tie_word_embeddings", (True, False), False),
         attention_bias=choice("attention_bias", (True, False), False),

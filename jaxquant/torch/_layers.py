@@ -44,6 +44,14 @@ class QuantizedLinear(torch.nn.Linear):
             return jq.dequantize(self.quantized_weight, self._float_dtype)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and "weight_codes" in vars(self).get("_buffers", ()):
+            raise AttributeError(
+                "the weight of a quantised layer cannot be set: set it before quantize_model, "
+                "or name the layer in skip"
+            )
+        super().__setattr__(name, value)
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         device, out_dtype = input.device.type, None
         if device != "meta" and torch.is_autocast_enabled(device):

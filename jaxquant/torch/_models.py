@@ -1,5 +1,8 @@
 """Takes a torch model to 8 bits."""
 
+import dis
+import inspect
+import re
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +14,25 @@ from jaxquant._conversion import Report
 from jaxquant._types import FLOATS, dtype_name
 from jaxquant._weights import check_scheme
 from jaxquant.torch._layers import QuantizedLinear
+
+
+def _writes(step: dis.Instruction) -> bool:
+    if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return re.fullmatch(r"(?!requires_grad)[a-z]\w*_", step.argval) is not None  # as `add_`
+    if step.opname == "STORE_ATTR":
+        return step.argval in ("weight", "data")
+    return step.opname in ("STORE_SUBSCR", "STORE_SLICE")
+
+
+def _weight_writer(cls: type) -> str | None:
+    """A subclass's method, initialisers apart, that names `weight` and writes in place."""
+    for ancestor in cls.__mro__[: cls.__mro__.index(nn.Linear)]:
+        for name, method in vars(ancestor).items():
+            if inspect.isfunction(method) and not re.match(r"_*(init|reset)", name):
+                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+                if "weight" in code.co_names and any(map(_writes, dis.get_instructions(code))):
+                    return name
+    return None
 
 
 def _obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
@@ -31,6 +53,8 @@ def _obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
         return "MultiheadAttention reads its weight, and never calls it"
     if "forward" in vars(layer) or _conversion.bypasses(type(layer), nn.Linear, "forward"):
         return "it has its own forward, which does not call super().forward"
+    if method := _weight_writer(type(layer)):
+        return f"its method {method} may write to its weight"
     return None
 
 
