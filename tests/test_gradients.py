@@ -214,11 +214,21 @@ def test_adapter_trains_before_a_frozen_layer(on):
 
 
 @pytest.mark.only("jax")
-def test_second_derivative_through_a_scan_is_refused_and_not_zero(on):
+def test_second_derivative_through_a_scan_is_right_or_refused(on):
+    """jax 0.12.1 keeps the rule that gives it, and 0.11 does not."""
     x, w = on.put((data.floats((3, 2, 32), "float32"), data.operand((8, 32), "int8")))
 
-    def loss(x):
-        return jax.lax.scan(lambda _, rows: (None, jq.linear(rows, w) ** 2), None, x)[1].sum()
+    def second_derivative(layer):
+        def loss(x):
+            return jax.lax.scan(lambda _, rows: (None, layer(rows) ** 2), None, x)[1].sum()
 
-    with pytest.raises(TypeError, match="no second derivative"):
-        jax.jvp(jax.grad(loss), (x,), (jnp.ones_like(x),))
+        return np.asarray(jax.jvp(jax.grad(loss), (x,), (jnp.ones_like(x),))[1])
+
+    try:
+        got = second_derivative(lambda rows: jq.linear(rows, w))
+    except TypeError as error:
+        got = str(error)
+    if isinstance(got, str):
+        assert "no second derivative" in got
+    else:
+        assert relative_error(got, second_derivative(lambda rows: rows @ jq.dequantize(w).T)) < 1e-5

@@ -46,8 +46,8 @@ ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
 ad.primitive_transposes[PRIMITIVES[WIDE_PRODUCT]] = _wide_transpose
 
 
-# Differentiating a `scan` drops the custom rules in its body, and a second derivative would then
-# be a silent zero. This primitive stays behind in the rule's place: it returns its first operand,
+# In jax 0.10 and 0.11, differentiating a `scan` drops its custom rules, and a second derivative
+# would be zero. This primitive stays behind in the rule's place: it returns its first operand,
 # and refuses a derivative in the others.
 _GUARD = Primitive("jaxquant_gradient_guard")
 
@@ -55,7 +55,7 @@ _GUARD = Primitive("jaxquant_gradient_guard")
 def _refuse_lost_rule(primals: Any, tangents: Any) -> Any:
     raise TypeError(
         "jaxquant's linear and dot_general have no second derivative through lax.scan: "
-        "unroll the loop in Python"
+        "unroll the loop in Python, or use jax 0.12.1 or later"
     )
 
 
