@@ -8,6 +8,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxquant as jq
@@ -81,21 +83,34 @@ def device_bytes(on):
     return on.device.memory_stats()["bytes_in_use"]
 
 
-def test_ten_thousand_calls_leak_nothing(on):
-    x, w = on.put((data.floats((2, 24)), data.operand((8, 24), "int8")))
-    layer = on.jit(jq.linear)
-    round_trip = on.jit(lambda x: jq.dequantize(jq.quantize(x, "fp8", group=jq.PER_TENSOR)))
+def growth_over_ten_thousand_calls(on, call):
+    """Of host memory, Python objects and device memory: a row for each thousand calls."""
 
-    def measure_after(calls):
-        for _ in range(calls // 100):
-            results = [(layer(x, w), round_trip(x)) for _ in range(100)]
+    def after_a_thousand():
+        for _ in range(10):
+            results = [call() for _ in range(100)]
             on.get(results[-1]) if on.framework == "torch" else jax.block_until_ready(results)
         del results
         gc.collect()
         return host_bytes(), sys.getallocatedblocks(), device_bytes(on)
 
-    before, after = measure_after(1000), measure_after(10_000)
-    host, objects, device = (new - old for new, old in zip(after, before, strict=True))
-    assert host < 10_000 * 24  # malloc's smallest block takes 32 bytes
-    assert objects < 1000
-    assert device < 10_000  # JAX frees the last few results a moment later
+    return np.diff([after_a_thousand() for _ in range(11)], axis=0)
+
+
+def test_ten_thousand_calls_leak_nothing(on):
+    x, w = on.put((data.floats((2, 24)), data.operand((8, 24), "int8")))
+    layer = on.jit(jq.linear)
+    round_trip = on.jit(lambda x: jq.dequantize(jq.quantize(x, "fp8", group=jq.PER_TENSOR)))
+    host, objects, device = growth_over_ten_thousand_calls(
+        on, lambda: (layer(x, w), round_trip(x))
+    ).T
+
+    if (on.framework, on.platform) == ("jax", "cuda"):
+        # XLA keeps about 100 bytes for each run of any GPU program, and frees them all now and
+        # then. So only growth beyond that of plain programs counts, and no fall offsets it.
+        total, scaled = jax.jit(jnp.sum), jax.jit(lambda x: x / abs(x).max())
+        plain = growth_over_ten_thousand_calls(on, lambda: (total(x), scaled(x)))
+        host = np.maximum(host - np.median(plain[:, 0]), 0)
+    assert host.sum() < 10_000 * 24  # malloc's smallest block takes 32 bytes
+    assert objects.sum() < 1000
+    assert device.sum() < 10_000  # JAX frees the last few results a moment later
