@@ -85,3 +85,33 @@ def test_given_range_replaces_the_measured_one(on, producer, group):
             assert_same_codes(
                 on.get(got), oracle.quantize(produced, **mode, given_range=(low, high))
             )
+
+
+@pytest.mark.sanitize
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize(("shape", "dtype"), [((1700, 1032), "float16"), ((900, 4096), "bfloat16")])
+def test_norm_of_more_rows_than_the_chip_holds_at_once(on, shape, dtype):
+    modes = [data.RULES[name] for name in ("int8_static", "fp8_row", "fp8_group128")]
+    inputs = data.producer_inputs("rms_norm_quantize", shape, dtype)
+    check_producer(on, "rms_norm_quantize", inputs, modes)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("producer", ["quantize", "silu_mul_quantize"])
+@pytest.mark.parametrize("width", [1025, 1030, 1031, 1562, 5137])
+def test_rows_that_start_at_every_alignment(on, width, producer):
+    modes = [data.RULES[name] for name in ("int8_static", "int8_row", "fp8_row")]
+    check_producer(on, producer, data.producer_inputs(producer, (9, width)), modes)
+
+
+def test_every_16_bit_significand_beside_every_tie(on):
+    """Division of 16-bit values takes a short cut, which can go wrong nowhere else.
+
+    Each tie of fp8 is a power of two times one of these.
+    """
+    x, ties = np.arange(1024, 2048, dtype=np.float32), np.arange(128, dtype=np.float32) + 0.5
+    nearest = (x[:, None] / ties).view(np.int32)
+    scale = (nearest[..., None] + np.arange(-4, 5, dtype=np.int32)).view(np.float32)
+    scale = scale.reshape(len(x), -1)
+    x = np.repeat(x[:, None], scale.shape[1], axis=1).astype(np.float16)
+    check_quantize(on, x, [{"dtype": "int8", "scale": scale, "group": (1, 1)}])

@@ -20,6 +20,7 @@ add_library(jaxquant_cuda STATIC
   quantize/dequantize.cu
   quantize/dispatch.cu
   quantize/row_layout.cu
+  quantize/short_run.cu
   weights.cu
   $<TARGET_OBJECTS:jaxquant_hopper>)
 set_target_properties(jaxquant_cuda PROPERTIES

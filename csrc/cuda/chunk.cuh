@@ -52,6 +52,16 @@ __device__ __forceinline__ Chunk<T> round_to(const Floats& floats) {
   }
 }
 
+// Stops the compiler from keeping widened copies of the chunks, which take twice the registers.
+template <class T, int kCount>
+__device__ __forceinline__ void keep_packed(Chunk<T> (&chunks)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int j = 0; j < Chunk<T>::kWords; ++j) asm volatile("" : "+r"(chunks[i].words[j]));
+  }
+}
+
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
                                 std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;

@@ -46,6 +46,7 @@ Status CudaBackend::quantize(const QuantizeParams& params) const {
     return empty ? Status{} : (tiles ? quantize_tiles : quantize_rows)(p, pass, queue);
   };
 
+  if (is_short_run(p, queue.device)) return quantize_short_run(p, queue);
   if (is_static(p.rule)) return run(Pass::kEncode);
 
   const Grid over_groups = {ceil_div<int64_t>(p.grouping.count, kThreads), kThreads};

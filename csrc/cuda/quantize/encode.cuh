@@ -8,20 +8,30 @@
 
 namespace jq::cuda {
 
-// x / scale, correctly rounded, from the correctly rounded reciprocal: the quotient's remainder
-// is exact, so one correction gives what a division would (Brisebarre, Muller and Raina, 2004).
-// The signs are arranged so that -0 stays -0. The quotient must be finite, and the scale moderate.
-__device__ __forceinline__ float divide(float x, Scaler scaler) {
-  const float quotient = __fmul_rn(x, scaler.multiplier);
-  return fmaf(-fmaf(quotient, scaler.scale, -x), scaler.multiplier, quotient);
-}
+// x / scale for a 16-bit x and a moderate scale, from a reciprocal in two parts of the same sign.
+// The quotient may be an ulp off, but never so that its code changes: a test tries every x with
+// every scale that puts it next to a tie.
+class ShortDivider {
+ public:
+  __device__ explicit ShortDivider(Scaler scaler) {
+    high_ = __int_as_float(__float_as_int(scaler.multiplier) - 1);
+    low_ = __fmul_rn(fmaf(-scaler.scale, high_, 1.0f), scaler.multiplier);
+  }
+
+  __device__ float operator()(float x) const { return fmaf(x, high_, __fmul_rn(x, low_)); }
+
+ private:
+  float high_, low_;
+};
 
 // Whether neither a remainder nor the reciprocal can underflow.
 __device__ __forceinline__ bool is_moderate(float scale) {
   return fabsf(scale) > 0x1p-64f && fabsf(scale) < 0x1p64f;
 }
 
-// `divide` for any operands. An extreme scale is moved towards 1, and `x` with it.
+// x / scale, correctly rounded, from the correctly rounded reciprocal: the quotient's remainder
+// is exact, so one correction gives what a division would (Brisebarre, Muller and Raina, 2004).
+// An extreme scale is moved towards 1, and `x` with it.
 class CarefulDivider {
  public:
   __device__ explicit CarefulDivider(Scaler scaler) : scaler_(scaler) {
@@ -30,11 +40,12 @@ class CarefulDivider {
     scaler_ = static_scaler(scaler.scale * shift_, 0);
   }
 
-  // An infinity spoils the correction, and needs none.
+  // The signs are arranged so that -0 stays -0. An infinity spoils the correction, and needs none.
   __device__ float operator()(float x) const {
     x = __fmul_rn(x, shift_);
-    const float corrected = divide(x, scaler_);
-    return isnan(corrected) ? __fmul_rn(x, scaler_.multiplier) : corrected;
+    const float quotient = __fmul_rn(x, scaler_.multiplier);
+    const float corrected = fmaf(-fmaf(quotient, scaler_.scale, -x), scaler_.multiplier, quotient);
+    return isnan(corrected) ? quotient : corrected;
   }
 
  private:
@@ -79,10 +90,9 @@ __device__ __forceinline__ auto encoder(Scale scale) {
 }
 
 // Calls `use` with the function from `Floats` to `Codes` that a group needs. Choosing once, outside
-// the caller's loop, leaves that loop free of branches. No value's magnitude is above `largest`.
-template <class Use>
-__device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler scaler, float largest,
-                                             Use use) {
+// the caller's loop, leaves that loop free of branches. The values are widened from `T`.
+template <class T, class Use>
+__device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler scaler, Use use) {
   const auto with_format = [&](auto scale) {
     is_fp8(p.rule) ? use(encoder<Fp8>(scale)) : use(encoder<Int8>(scale));
   };
@@ -93,8 +103,8 @@ __device__ __forceinline__ void with_encoder(const QuantizeParams& p, Scaler sca
     use(encoder<Int8>([=](float x) { return add_zero_point(multiply(x), scaler.zero_point); }));
   } else if (!divides(p.rule)) {
     with_format(multiply);
-  } else if (is_moderate(scaler.scale) && isfinite(multiply(largest))) {
-    with_format([=](float x) { return divide(x, scaler); });
+  } else if (sizeof(T) == 2 && is_moderate(scaler.scale)) {
+    with_format(ShortDivider(scaler));
   } else {
     with_format(CarefulDivider(scaler));
   }

@@ -22,4 +22,7 @@ bool tiles_serve(const QuantizeParams& params);
 bool tiles_fit_one_pass(const QuantizeParams& params);
 Status quantize_tiles(const QuantizeParams& params, Pass pass, const Queue& queue);
 
+bool is_short_run(const QuantizeParams& params, const Device& device);
+Status quantize_short_run(const QuantizeParams& params, const Queue& queue);
+
 }  // namespace jq::cuda

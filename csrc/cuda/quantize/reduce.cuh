@@ -29,6 +29,18 @@ struct Sum {
     }
     return value;
   }
+
+  // Rows seldom take many warps, and a few loads are quicker than five shuffles.
+  __device__ static float over_array(const float* values, int count) {
+    float sum = 0.0f;
+#pragma unroll 1
+    for (int first = 0; first < count; first += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(values + first);
+      sum += (four.x + (first + 1 < count ? four.y : 0.0f)) +
+             ((first + 2 < count ? four.z : 0.0f) + (first + 3 < count ? four.w : 0.0f));
+    }
+    return sum;
+  }
 };
 
 struct Max {
@@ -44,6 +56,10 @@ struct Max {
     }
     return value;
   }
+
+  __device__ static int32_t over_array(const int32_t* values, int count) {
+    return over_lanes(values[min(int(threadIdx.x % kWarpSize), count - 1)], kWarpSize);
+  }
 };
 
 // Each reduction in a kernel has a `Tag` of its own, and with it its own shared memory.
@@ -52,12 +68,11 @@ __device__ __forceinline__ Value reduce(Value value, Scope scope) {
   if (scope.within_warp) return Op::over_lanes(value, scope.threads);
 
   value = Op::over_lanes(value, kWarpSize);
-  __shared__ Value of_warp[kWarpSize];
+  __shared__ __align__(16) Value of_warp[kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
   if (lane == 0) of_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();
-  value = lane < scope.threads / kWarpSize ? of_warp[lane] : Op::kIdentity;
-  value = Op::over_lanes(value, kWarpSize);
+  value = Op::over_array(of_warp, unsigned(scope.threads) / kWarpSize);
 
 #if __CUDA_ARCH__ >= 900
   if (scope.blocks > 1) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <optional>
+#include <utility>
 
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
@@ -11,9 +12,9 @@ namespace {
 
 constexpr int kBlockThreads = 128;  // where nothing calls for another number
 
-bool is_aligned(const QuantizeParams& p) {
+bool arrays_are_aligned(const QuantizeParams& p) {
   const bool weight_fits =
-      !p.weight.data || (p.weight.dtype == p.x.dtype && jq::is_aligned(p.weight.data, 16));
+      !p.weight.data || (p.weight.dtype == p.x.dtype && is_aligned(p.weight.data, 16));
   return p.columns % kChunk == 0 && p.grouping.group_columns % kChunk == 0 &&
          p.codes.rows_aligned(kChunk) && p.x.rows_aligned(16) && p.second.rows_aligned(16) &&
          p.sum.rows_aligned(16) && weight_fits;
@@ -23,14 +24,17 @@ bool is_aligned(const QuantizeParams& p) {
 int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
   const int64_t per_multiprocessor = p.rows * p.columns / device.multiprocessors;
   if (form == Form::kBlockTeams && per_multiprocessor <= 4096) return 1;
+  if (p.producer == Producer::kSiluMul && is_common(form)) return 2;  // of each input
   // These two have the most overhead in each thread, and more chunks spread it.
   const bool long_norm = normalises(p.producer) && per_multiprocessor > (256 << 10);
-  return long_norm || form == Form::kUnaligned ? 8 : 4;
+  return long_norm || !has_aligned_rows(form) ? 8 : 4;
 }
 
 RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   const Grouping& g = p.grouping;
-  const int lead = form == Form::kUnaligned ? kChunk - 1 : 0;
+  const int lead = has_aligned_rows(form)  ? 0
+                   : form == Form::kRagged ? kEdgeChunks * kChunk
+                                           : kChunk - 1;
   const int group_chunks = ceil_div<int64_t>(g.group_columns + lead, kChunk);
   const bool shares_row =
       normalises(p.producer) || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
@@ -48,7 +52,7 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
 
   RowLayout layout = {.form = form, .rows_per_block = 1};
   int teams_per_group = 1;
-  if (group_threads <= kWarpSize && form != Form::kBlockTeams) {
+  if (group_threads <= kWarpSize && !has_block_teams(form)) {
     // Fewer than four lanes would write less than a sector at a time.
     layout.lanes = std::bit_ceil<unsigned>(std::max(group_threads, std::min(group_chunks, 4)));
     const int64_t row_threads = g.groups_across * layout.lanes;
@@ -71,6 +75,15 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   return layout;
 }
 
+// As many as the chip holds at once, if that is fewer than the rows.
+int count_walkers(const QuantizeParams& p, const Device& device, const RowLayout& layout) {
+  constexpr int kRegisterFile = 64 * 1024;
+  const int resident = kRegisterFile / (kWalkerRegisters * layout.threads);
+  const int walkers = resident * device.multiprocessors;
+  const bool suits = p.producer == Producer::kRmsNorm && layout.chunks <= kWalkerChunks;
+  return suits && resident > 1 && p.rows > walkers ? walkers : 0;
+}
+
 std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Device& device) {
   const Grouping& g = p.grouping;
   const bool one_static_scale = is_static(p.rule) && g.count == 1;
@@ -80,19 +93,28 @@ std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Devi
     return std::nullopt;
   }
   if (g.groups_across > 1 && g.group_columns != kScaleBlock) return std::nullopt;
+  for (const Matrix& matrix : {p.x, p.second, p.codes, p.sum}) {
+    if (!std::in_range<uint32_t>(matrix.stride)) return std::nullopt;
+  }
 
-  const Form form = g.groups_across == 1 ? Form::kBlockTeams : Form::kQuadTeams;
-  const RowLayout layout = lay_out(p, device, form);
-  const bool shares_row = normalises(p.producer) || (row_by_row && form == Form::kBlockTeams);
+  const bool aligned = arrays_are_aligned(p);
+  if (!aligned && (g.groups_across > 1 || normalises(p.producer))) return std::nullopt;
+
+  const Form form = g.groups_across > 1 ? Form::kGroupTeams
+                    : aligned           ? Form::kBlockTeams
+                                        : Form::kRagged;
+  RowLayout layout = lay_out(p, device, form);
+  const bool shares_row = normalises(p.producer) || (row_by_row && has_block_teams(form));
   if (shares_row && layout.blocks_per_row > 1) return std::nullopt;
+  layout.walkers = count_walkers(p, device, layout);
   return layout;
 }
 
 }  // namespace
 
 RowLayout lay_out_rows(const QuantizeParams& p, const Device& device) {
-  if (is_aligned(p)) {
-    if (const auto layout = lay_out_common_case(p, device)) return *layout;
+  if (const auto layout = lay_out_common_case(p, device)) return *layout;
+  if (arrays_are_aligned(p)) {
     const RowLayout layout = lay_out(p, device, Form::kAligned);
     // Only the last form can read a whole row again for its norm.
     if (!normalises(p.producer) || layout.cluster == layout.blocks_per_row) return layout;

@@ -9,18 +9,32 @@ namespace jq::cuda {
 
 inline constexpr int kMaxRowThreads = 512;
 inline constexpr int64_t kMaxGridRows = 65535;
+inline constexpr int kWalkerChunks = 4, kWalkerRegisters = 80;
 
-// The kernel is compiled in four forms. The first two serve what models do at every layer, on
-// aligned 16-bit rows with symmetric codes, and know most of their layout at compile time.
+// The kernel is compiled in five forms. The first three serve what models do at every layer, on
+// 16-bit rows with symmetric codes, and know most of their layout at compile time.
 enum class Form : uint8_t {
   kBlockTeams,  // a row has one scale, and is in one block unless the scale is static
-  kQuadTeams,   // four lanes take a group of 128
+  kGroupTeams,  // a few lanes take a group of 128
+  kRagged,      // as the first, for rows that are not aligned and have no norm
   kAligned,
   kUnaligned,
 };
 
+constexpr bool is_common(Form form) { return form < Form::kAligned; }
+constexpr bool has_aligned_rows(Form form) {
+  return form != Form::kRagged && form != Form::kUnaligned;
+}
+constexpr bool has_block_teams(Form form) {
+  return form == Form::kBlockTeams || form == Form::kRagged;
+}
+
+// A ragged row's first and last eight elements are chunks of their own. They overlap the chunks in
+// between, whose codes are aligned; doing an element twice changes neither a range nor a code.
+inline constexpr int kEdgeChunks = 2;
+
 // The part of a group that lies in one row belongs to one or more teams. A team is a few lanes of a
-// warp, or a whole block. A thread's chunks are interleaved with those of the other lanes.
+// warp, or a whole block. A thread's chunks are interleaved with those of its neighbours.
 struct RowLayout {
   Form form;
   int chunks;     // for each thread
@@ -31,12 +45,13 @@ struct RowLayout {
   int rows_per_block;  // more than one only if `threads` is at most 32
   int blocks_per_row;
   int cluster;  // 1, or `blocks_per_row`
+  int walkers;  // if not 0, this many blocks walk down the rows
   cutlass::FastDivmod teams_per_group;
 };
 
 // The most chunks that a thread holds, of each input.
 constexpr int max_chunks(Producer producer, DType dtype, Form form) {
-  if (dtype == DType::kFloat32 || has_two_inputs(producer) || form == Form::kQuadTeams) return 4;
+  if (dtype == DType::kFloat32 || has_two_inputs(producer) || form == Form::kGroupTeams) return 4;
   return producer == Producer::kPlain || form == Form::kBlockTeams ? 8 : 4;
 }
 

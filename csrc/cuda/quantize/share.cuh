@@ -12,8 +12,8 @@ namespace jq::cuda {
 // Where rows are not aligned, a group's first chunk starts early, so that its codes are aligned.
 template <int kCount, Form kForm>
 struct Share {
-  static constexpr bool kAligned = kForm != Form::kUnaligned;
-  static constexpr bool kCommon = kForm == Form::kBlockTeams || kForm == Form::kQuadTeams;
+  static constexpr bool kAligned = has_aligned_rows(kForm), kCommon = is_common(kForm);
+  static constexpr int kGroupLanes = kScaleBlock / kChunk / kCount;  // in `Form::kGroupTeams`
 
   unsigned row;
   int group;    // along the row
@@ -21,6 +21,7 @@ struct Share {
   bool leader;  // the first lane of a team that has elements
   int first_column, step;
   int begin, end;  // of the group, counted from `first_column`
+  int edge;        // the column of the edge chunk of a ragged row, where `begin` is above 0
 
   __device__ Share(const QuantizeParams& p, const RowLayout& layout, bool backwards) {
     if constexpr (kCommon) {
@@ -28,6 +29,11 @@ struct Share {
     } else {
       place(p, layout, backwards);
     }
+  }
+
+  __device__ int64_t group_index(const QuantizeParams& p) const {
+    if (has_block_teams(kForm)) return row;
+    return group + (kCommon ? row * p.grouping.groups_across : p.grouping.first_group_of_row(row));
   }
 
   __device__ Window<kAligned> window(int chunk) const { return {chunk * step, begin, end}; }
@@ -46,6 +52,7 @@ struct Share {
   // Fills in the partial chunks. This waits for memory, so it comes after every `load`.
   template <class T>
   __device__ __forceinline__ void load_edges(const T* row_start, Chunk<T> (&chunks)[kCount]) const {
+    if (holds_edge()) chunks[0] = load_whole<Bits<T>>(row_start + edge);
     for_partial_chunks([&](int i) { chunks[i] = window(i).load_part(row_start + first_column); });
   }
 
@@ -55,6 +62,7 @@ struct Share {
     with_widest_unit<T, kAligned || sizeof(T) == 1>(target, [&]<class Unit>(Unit) {
       for_whole_chunks([&](int i) { store_whole<Unit>(target + i * step, chunks[i]); });
     });
+    if (holds_edge()) store_whole<Bits<T>>(row_start + edge, chunks[0]);
     for_partial_chunks([&](int i) { window(i).store_part(target, chunks[i]); });
   }
 
@@ -62,18 +70,25 @@ struct Share {
   __device__ void place_in_common_form(const QuantizeParams& p, const RowLayout& layout) {
     row = blockIdx.y;
     part = begin = 0;
-    if constexpr (kForm == Form::kBlockTeams) {
+    if constexpr (has_block_teams(kForm)) {
+      const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, lane = threadIdx.x % kWarpSize;
       group = 0;
-      step = blockDim.x * kChunk;
-      first_column = blockIdx.x * layout.chunks * step + threadIdx.x * kChunk;
+      step = kWarpSize * kChunk;  // a constant, so that one address serves all the chunks
+      first_column = ((thread - lane) * layout.chunks + lane) * kChunk;
+      if (kForm == Form::kRagged) {
+        first_column += -reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row)) % kChunk;
+        first_column -= kEdgeChunks * kChunk;
+        begin = thread < kEdgeChunks;
+        edge = thread == 0 ? 0 : int(p.columns) - kChunk;
+      }
       end = min(int(p.columns) - first_column, layout.chunks * step);
       leader = threadIdx.x == 0;
     } else {
-      group = (blockIdx.x * blockDim.x + threadIdx.x) / 4;
-      step = 4 * kChunk;
-      first_column = group * kScaleBlock + threadIdx.x % 4 * kChunk;
+      group = (blockIdx.x * blockDim.x + threadIdx.x) / kGroupLanes;
+      step = kGroupLanes * kChunk;
+      first_column = group * kScaleBlock + threadIdx.x % kGroupLanes * kChunk;
       end = int(p.columns) - first_column;
-      leader = threadIdx.x % 4 == 0 && end > 0;
+      leader = threadIdx.x % kGroupLanes == 0 && end > 0;
     }
   }
 
@@ -101,6 +116,8 @@ struct Share {
     end = exists ? min(begin + min(width, int(p.columns) - left), layout.chunks * step) : 0;
   }
 
+  __device__ bool holds_edge() const { return kForm == Form::kRagged && begin > 0; }
+
   template <class Visit>
   __device__ __forceinline__ void for_whole_chunks(Visit visit) const {
 #pragma unroll
@@ -112,7 +129,7 @@ struct Share {
   // A group has at most two, so nearly every warp skips this.
   template <class Visit>
   __device__ __forceinline__ void for_partial_chunks(Visit visit) const {
-    if (!kAligned && (begin > 0 || end % kChunk != 0)) {
+    if (kForm == Form::kUnaligned && (begin > 0 || end % kChunk != 0)) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if ((i == 0 && begin > 0) || unsigned(end - i * step - 1) < kChunk - 1) visit(i);

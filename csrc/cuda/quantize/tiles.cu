@@ -18,11 +18,6 @@ struct TileLayout {
   bool per_column;
 };
 
-struct alignas(16) Group {
-  Scaler scaler;
-  float largest;  // magnitude, as far as it is known
-};
-
 bool has_block_groups(const QuantizeParams& p) {
   const Grouping& g = p.grouping;
   return g.group_rows == std::min<int64_t>(kTile, g.matrix_rows) &&
@@ -70,15 +65,13 @@ struct Tile {
     return values;
   }
 
-  // `group_of(j)` is the group of the patch's column `j`.
-  template <class GroupOf>
-  __device__ __forceinline__ void encode_into(const QuantizeParams& p, GroupOf group_of) const {
+  // `scaler_of(j)` serves the patch's column `j`.
+  template <class ScalerOf>
+  __device__ __forceinline__ void encode_into(const QuantizeParams& p, ScalerOf scaler_of) const {
     Codes codes[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) {
-      const Group group = group_of(j);
-      with_encoder(p, group.scaler, group.largest,
-                   [&](auto encode) { codes[j] = encode(down_column(j)); });
+      with_encoder<T>(p, scaler_of(j), [&](auto encode) { codes[j] = encode(down_column(j)); });
     }
     if (!kTransposes) transpose(codes);
 #pragma unroll
@@ -101,28 +94,26 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
   begin_kernel();
   tile.load(p.x);
 
-  __shared__ Group groups[kChunk][kTile / kChunk];  // column in the patch, patch
+  __shared__ Scaler scalers[kChunk][kTile / kChunk];  // column in the patch, patch
   if (layout.per_column) {
     const int column = tile.across * kTile + threadIdx.x;
     if (threadIdx.x < kTile && column < layout.columns) {
-      const Known known = p.known(int64_t{tile.matrix} * layout.columns + column);
-      groups[threadIdx.x % kChunk][threadIdx.x / kChunk] = {
-          p.scaler(known), is_static(p.rule) ? INFINITY : known.range.high};
+      scalers[threadIdx.x % kChunk][threadIdx.x / kChunk] =
+          p.known_scaler(int64_t{tile.matrix} * layout.columns + column);
     }
   } else {
     const bool symmetric = !has_zero_point(p.rule);
     Range range = measure(tile.x, [&](int i) { return tile.window(i); }, symmetric);
     range = reduce(range, Scope::block(), symmetric);
     if (threadIdx.x == 0) {
-      groups[0][0] = {dynamic_scaler(p.rule, range, p.amax_bounds()), range.high};
+      scalers[0][0] = dynamic_scaler(p.rule, range, p.amax_bounds());
       const int64_t transposed_tile = int64_t{tile.across} * layout.tiles_down + tile.down;
-      p.store_scaler(kTransposes ? transposed_tile : gridDim.x - 1 - blockIdx.x,
-                     groups[0][0].scaler);
+      p.store_scaler(kTransposes ? transposed_tile : gridDim.x - 1 - blockIdx.x, scalers[0][0]);
     }
   }
   __syncthreads();
   tile.encode_into(p, [&](int j) {
-    return layout.per_column ? groups[j][tile.patch.column / kChunk] : groups[0][0];
+    return layout.per_column ? scalers[j][tile.patch.column / kChunk] : scalers[0][0];
   });
 }
 

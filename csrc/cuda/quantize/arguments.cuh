@@ -1,0 +1,80 @@
+// What a row kernel is launched with.
+#pragma once
+
+#include "cuda/quantize/row_layout.h"
+
+namespace jq::cuda {
+
+struct RowArguments {
+  QuantizeParams params;
+  RowLayout layout;
+  Pass pass;
+
+  __device__ const RowArguments& unpack() const { return *this; }
+};
+
+// The little of that which the common forms use. Each 64 bytes of arguments that a kernel reads
+// cost it a cache miss before its first load, so what the plain quantiser needs comes first.
+class CommonArguments {
+ public:
+  CommonArguments(const QuantizeParams& p, const RowLayout& layout, Pass pass)
+      : x_(p.x.data),
+        codes_(p.codes.data),
+        scale_(p.scale),
+        x_stride_(p.x.stride),
+        codes_stride_(p.codes.stride),
+        columns_(p.columns),
+        bounds_(p.bounds),
+        rule_(p.rule),
+        measures_(pass != Pass::kEncode),
+        chunks_(layout.chunks),
+        has_amax_limit_(p.amax_limit),
+        amax_limit_(p.amax_limit),
+        second_(p.second.data),
+        sum_(p.sum.data),
+        weight_(p.weight.data),
+        second_stride_(p.second.stride),
+        sum_stride_(p.sum.stride),
+        rows_(p.rows),
+        eps_(p.eps) {}
+
+  // The compiler sees through this, and drops the code for what is absent.
+  __device__ RowArguments unpack() const {
+    QuantizeParams p = {};
+    p.rule = rule_;
+    p.rows = rows_;
+    p.columns = columns_;
+    p.grouping.groups_across = ceil_div<uint32_t>(columns_, kScaleBlock);  // of the group teams
+    p.x = {x_, x_stride_};
+    p.second = {second_, second_stride_};
+    p.weight = {weight_};
+    p.eps = eps_;
+    p.amax_limit = has_amax_limit_ ? amax_limit_ : nullptr;
+    p.bounds = bounds_;
+    p.codes = {codes_, codes_stride_};
+    p.sum = {sum_, sum_stride_};
+    p.scale = scale_;
+    return {p, {.chunks = chunks_}, measures_ ? Pass::kWhole : Pass::kEncode};
+  }
+
+ private:
+  void *x_, *codes_;
+  float* scale_;
+  uint32_t x_stride_, codes_stride_, columns_;
+  AmaxBounds bounds_;
+  Rule rule_;
+  bool measures_;
+  uint8_t chunks_;
+  bool has_amax_limit_;
+
+  const float* amax_limit_;
+  void *second_, *sum_;
+  const void* weight_;
+  uint32_t second_stride_, sum_stride_, rows_;
+  float eps_;
+};
+
+template <Form kForm>
+using ArgumentsOf = std::conditional_t<is_common(kForm), CommonArguments, RowArguments>;
+
+}  // namespace jq::cuda
