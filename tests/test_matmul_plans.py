@@ -25,9 +25,10 @@ PLANS = [
     "portable widen=1",
     "portable m=32 n=32",
     "streaming m=16 n=64 cluster=8 stages=4",
-    "streaming m=32 n=64 cluster=3 stages=3",
+    "streaming m=16 n=64 cluster=2 stages=8",
+    "streaming m=32 n=64 cluster=4 stages=3",
     "streaming m=64 n=64 stages=8",
-    "streaming m=64 n=128 cluster=2 stages=2",
+    "streaming m=64 n=64 cluster=8 stages=2",
     "streaming m=128 n=64 cluster=2 stages=8",
     "persistent m=128 n=64",
     "persistent m=128 n=128 cluster=2",
@@ -35,8 +36,16 @@ PLANS = [
     "persistent m=128 n=256 cluster=2",
 ]
 
-# M, N, K. Tiles are partial on every side, and the last K is long enough to wrap any pipeline.
-SHAPES = [(1, 8, 16), (7, 131, 491), (130, 264, 576), (300, 523, 128), (33, 136, 4240)]
+# M, N, K. Tiles are partial on every side, and the last two Ks are long enough to wrap any pipeline.
+# With the last, block scales can be fetched four at a time.
+SHAPES = [
+    (1, 8, 16),
+    (7, 131, 491),
+    (130, 264, 576),
+    (300, 523, 128),
+    (33, 136, 4240),
+    (131, 72, 3072),
+]
 
 pytestmark = pytest.mark.only("cuda")
 

@@ -8,13 +8,21 @@ namespace jq::cuda {
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
 
-// Orders no writes. It keeps a block alive while others still use its shared memory.
-__device__ __forceinline__ void meet_cluster() {
+// These order no writes. They tell a block that the others have started, or keep it alive while
+// they still use its shared memory.
+__device__ __forceinline__ void arrive_in_cluster() {
   __syncwarp();
-  asm volatile(
-      "barrier.cluster.arrive.relaxed.aligned;"
-      "barrier.cluster.wait.aligned;" ::
-          : "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wait_for_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void meet_cluster() {
+  arrive_in_cluster();
+  wait_for_cluster();
 }
 
 // Lets the other blocks read what this one has written to its own shared memory.

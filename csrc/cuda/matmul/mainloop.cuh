@@ -11,32 +11,32 @@ namespace jq::cuda {
 // A `View` says which operand lies along which side: `rows(tiles)` and `columns(tiles)` are the
 // warpgroup's operands, and `factors(scales)(i)` is the block scale of sum i.
 //
-// `kPairsSteps` spends registers on a second set of partial sums.
-//
 // While a warpgroup waits for its product, the tensor cores go on to another warpgroup's. So all
 // that can be done before the wait is done there, to be ready when they come back.
-template <Math kMath, int kWidth, class Pipeline, bool kPairsSteps, class View>
+template <Math kMath, int kWidth, class Pipeline, class View>
 class MainLoop {
  public:
   using Totals = SumOf<kMath>[kWidth / 2];
 
   __device__ MainLoop(Pipeline& pipeline, const View& view, Totals& totals)
-      : pipeline_(pipeline), view_(view), totals_(totals) {}
+      : pipeline_(pipeline),
+        view_(view),
+        totals_(totals),
+        rows_(tile_address(view.rows(pipeline.tiles(0)))),
+        columns_(tile_address(view.columns(pipeline.tiles(0)))) {}
 
-  __device__ __forceinline__ void run(int steps) {
-#pragma unroll
-    for (auto& total : totals_) total = 0;
-
-    if constexpr (kMath == Math::kInt8 || kMath == Math::kFp8Fast) {
+  // `steps` is at least 1. `chore()` is called while the first product runs. `kPairsSteps` spends
+  // registers on a second set of partial sums.
+  template <bool kPairsSteps, class Chore>
+  __device__ __forceinline__ void run(int steps, Chore chore) {
+    if constexpr (kPairsSteps) {
+      steps % 2 ? step<true>(chore) : two_steps<true>(chore);
 #pragma unroll 1
-      for (; steps > 0; --steps) accumulate_step();
+      for (steps = (steps - 1) / 2; steps > 0; --steps) two_steps<false>(chore);
     } else {
-      if constexpr (kPairsSteps) {
+      step<true>(chore);
 #pragma unroll 1
-        for (; steps > 1; steps -= 2) promote_two_steps();
-      }
-#pragma unroll 1
-      for (; steps > 0; --steps) promote_step();
+      for (--steps; steps > 0; --steps) step<false>(chore);
     }
   }
 
@@ -47,11 +47,9 @@ class MainLoop {
   };
 
   __device__ __forceinline__ Step take_step() {
-    const Step step = {pipeline_.stage(),
-                       cute::cast_smem_ptr_to_uint(view_.rows(pipeline_.tiles())),
-                       cute::cast_smem_ptr_to_uint(view_.columns(pipeline_.tiles()))};
+    const uint32_t offset = pipeline_.stage() * (sizeof(typename Pipeline::Tiles) / kAddressUnit);
     if (!filled_) pipeline_.wait_until_filled();
-    return step;
+    return {pipeline_.stage(), rows_ + offset, columns_ + offset};
   }
 
   __device__ __forceinline__ void look_ahead() {
@@ -68,39 +66,45 @@ class MainLoop {
   }
 
   template <int kCount, class Factors>
-  __device__ __forceinline__ void promote(const float (&partial)[kCount], int first,
-                                          Factors factor) {
+  __device__ __forceinline__ void promote(const float (&partial)[kCount], int first, Factors factor,
+                                          bool overwrite) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) totals_[first + i] += partial[i] * factor(first + i);
-  }
-
-  __device__ __forceinline__ void accumulate_step() {
-    const Step step = take_step();
-    start_product(step.rows, step.columns, totals_, true);
-    look_ahead();
-    wait_for_product(totals_);
-    pipeline_.release(step.stage);
-  }
-
-  // Totals and partial sums share the registers, so the widest tile goes in halves.
-  __device__ __forceinline__ void promote_step() {
-    constexpr int kPartWidth = kWidth == 256 ? 128 : kWidth;
-    const Step step = take_step();
-    const auto factor = factors();
-#pragma unroll
-    for (int first = 0; first < kWidth; first += kPartWidth) {
-      const bool last = first + kPartWidth == kWidth;
-      float partial[kPartWidth / 2];
-      start_product(step.rows, step.columns + first * kTileDepth, partial, false);
-      if (last) look_ahead();
-      wait_for_product(partial);
-      if (last) pipeline_.release(step.stage);
-      promote(partial, first / 2, factor);
+    for (int i = 0; i < kCount; ++i) {
+      totals_[first + i] =
+          fmaf(partial[i], factor(first + i), overwrite ? 0.0f : totals_[first + i]);
     }
   }
 
-  // Where registers allow, one step's sums are promoted while the next one's are computed.
-  __device__ __forceinline__ void promote_two_steps() {
+  template <bool kFirst, class Chore>
+  __device__ __forceinline__ void step(Chore chore) {
+    const Step step = take_step();
+    if constexpr (kMath == Math::kInt8 || kMath == Math::kFp8Fast) {
+      start_product(step.rows, step.columns, totals_, !kFirst);
+      if (kFirst) chore();
+      look_ahead();
+      wait_for_product(totals_);
+      pipeline_.release(step.stage);
+    } else {
+      // Totals and partial sums share the registers, so the widest tile goes in halves.
+      constexpr int kPart = kWidth == 256 ? 128 : kWidth;
+      const auto factor = factors();
+#pragma unroll
+      for (int first = 0; first < kWidth; first += kPart) {
+        const bool last = first + kPart == kWidth;
+        float partial[kPart / 2];
+        start_product(step.rows, step.columns + first * kTileDepth / kAddressUnit, partial, false);
+        if (kFirst && first == 0) chore();
+        if (last) look_ahead();
+        wait_for_product(partial);
+        if (last) pipeline_.release(step.stage);
+        promote(partial, first / 2, factor, kFirst);
+      }
+    }
+  }
+
+  // One step's sums are promoted while the next one's are computed.
+  template <bool kFirst, class Chore>
+  __device__ __forceinline__ void two_steps(Chore chore) {
     float early_sums[kWidth / 2], late_sums[kWidth / 2];
     const Step early = take_step();
     const auto early_factor = factors();
@@ -109,26 +113,29 @@ class MainLoop {
     const Step late = take_step();
     const auto late_factor = factors();
     start_product(late.rows, late.columns, late_sums, false);
+    if (kFirst) chore();
 
     wait_for_product<1>(early_sums);
     pipeline_.release(early.stage);
-    promote(early_sums, 0, early_factor);
+    promote(early_sums, 0, early_factor, kFirst);
     look_ahead();
     wait_for_product(late_sums);
     pipeline_.release(late.stage);
-    promote(late_sums, 0, late_factor);
+    promote(late_sums, 0, late_factor, false);
   }
 
   Pipeline& pipeline_;
   const View& view_;
   Totals& totals_;
+  const uint32_t rows_, columns_;  // in the first stage
   bool filled_ = false;
 };
 
-template <Math kMath, int kWidth, bool kPairsSteps, class Pipeline, class View>
+template <Math kMath, int kWidth, bool kPairsSteps, class Pipeline, class View, class Chore>
 __device__ __forceinline__ void multiply(Pipeline& pipeline, int steps, const View& view,
-                                         SumOf<kMath> (&totals)[kWidth / 2]) {
-  MainLoop<kMath, kWidth, Pipeline, kPairsSteps, View>(pipeline, view, totals).run(steps);
+                                         SumOf<kMath> (&totals)[kWidth / 2], Chore chore) {
+  MainLoop<kMath, kWidth, Pipeline, View>(pipeline, view, totals)
+      .template run<kPairsSteps>(steps, chore);
 }
 
 // Calls `visit` with a `std::integral_constant` for `math`.

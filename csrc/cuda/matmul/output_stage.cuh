@@ -1,5 +1,5 @@
-// Carries one warp's 16 rows of a 16-bit output through shared memory. TMA writes them out
-// while the warp goes on to its next tile.
+// Stores one warp's 16 rows of a tile. A 16-bit output passes through shared memory, from where TMA
+// writes it out while the warp goes on to its next tile.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -12,6 +12,27 @@ namespace jq::cuda {
 
 inline bool tma_can_store(const MatmulParams& p) {
   return size_of(p.out.dtype) == 2 && p.out.rows_aligned(16) && p.out.stride >= p.n && p.n % 8 == 0;
+}
+
+// A float32 output goes straight from the registers. `pair` is as for `OutputStage::fill`.
+template <int kColumns, class Pair>
+__device__ __forceinline__ void store_floats(const MatmulParams& p, int row, int column,
+                                             Pair pair) {
+  row += row_of_sum(0);
+  column += column_of_sum(0);
+  float* const targets[] = {p.out.row<float>(row) + column, p.out.row<float>(row + 8) + column};
+  const int columns_left = int(p.n) - column;
+  const int room[] = {row < int(p.m) ? columns_left : 0, row + 8 < int(p.m) ? columns_left : 0};
+  const bool in_pairs = p.n % 2 == 0 && p.out.rows_aligned(8);
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; i += 2) {
+    const int side = i / 2 % 2, across = i / 4 * 8;
+    const float2 values = pair(i);
+    if (in_pairs & (across < room[side]))
+      *reinterpret_cast<float2*>(targets[side] + across) = values;
+    if (!in_pairs & (across < room[side])) targets[side][across] = values.x;
+    if (!in_pairs & (across + 1 < room[side])) targets[side][across + 1] = values.y;
+  }
 }
 
 template <int kColumns>

@@ -32,6 +32,11 @@ struct Tile {
   int row, column;
 };
 
+template <int kN>
+__device__ __forceinline__ unsigned count_tiles(const MatmulParams& p, int cluster) {
+  return ceil_div<unsigned>(p.m, kM * cluster) * ceil_div<unsigned>(p.n, kN);
+}
+
 // Tiles are numbered down a band of rows and then across it, so that the tiles in flight form
 // a square, whose operands stay in L2.
 template <int kN, class Visit>
@@ -53,9 +58,11 @@ struct Persistent {
   using Pipe = Pipeline<kM, kN, kBlockScaled>;
   using Output = OutputStage<kN>;
 
-  // The scales and biases of the tile in hand, which two spare warps fetch during its main loop.
+  // The place, scales and biases of the tile in hand, which two spare warps fetch during its main
+  // loop.
   struct alignas(16) Terms {
-    ColumnTerms columns[kN];
+    TileTerms<kM, kN> of;
+    Tile tile;
     Barrier filled, released;
   };
 
@@ -82,10 +89,10 @@ struct Persistent {
 
     __device__ auto factors(const typename Pipe::Scales& scales) const {
       constexpr int kSpan = kN % kScaleBlock ? kScaleSpan : kScaleBlock;
-      const float a[] = {scales.a[row], scales.a[row + 8]};
+      const float a[] = {scales.a(row), scales.a(row + 8)};
       float b[kN / kSpan];
 #pragma unroll
-      for (int span = 0; span < kN / kSpan; ++span) b[span] = scales.b[span * kSpan / kScaleSpan];
+      for (int span = 0; span < kN / kSpan; ++span) b[span] = scales.b(span * kSpan / kScaleSpan);
       return [=](int i) { return a[i / 2 % 2] * b[2 * i / kSpan]; };
     }
   };
@@ -93,6 +100,8 @@ struct Persistent {
   __device__ static void load_tiles(const MatmulParams& p, const OperandMaps& maps, int cluster,
                                     Pipe& pipeline) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    constexpr auto kReadOnce = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
+    const uint64_t weight_hint = int(p.m) <= kM * cluster ? kReadOnce : kHint;
     const int matrix = p.stack.read(), mapped_matrix = p.b_matrix_stride ? matrix : 0;
     const int own_half = cute::block_rank_in_cluster() * (kN / 2);
     for_each_tile<kN>(p, cluster, [&](Tile tile) {
@@ -103,11 +112,12 @@ struct Persistent {
           auto& tiles = pipeline.tiles();
           uint64_t* filled = pipeline.barrier();
           if (cluster == 1) {
-            cute::SM90_TMA_LOAD_3D::copy(&maps.b, filled, kHint, tiles.b, k, tile.column,
+            cute::SM90_TMA_LOAD_3D::copy(&maps.b, filled, weight_hint, tiles.b, k, tile.column,
                                          mapped_matrix);
           } else {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps.b, filled, 0b11, kHint, tiles.b[own_half],
-                                                   k, tile.column + own_half, mapped_matrix);
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps.b, filled, 0b11, weight_hint,
+                                                   tiles.b[own_half], k, tile.column + own_half,
+                                                   mapped_matrix);
           }
           cute::SM90_TMA_LOAD_3D::copy(&maps.a, filled, kHint, tiles.a, k, tile.row, 0);
         }
@@ -123,85 +133,69 @@ struct Persistent {
     const int matrix = p.stack.read(), first = threadIdx.x % kTermLoaders;
     uint32_t phase = 0;
     for_each_tile<kN>(p, cluster, [&](Tile tile) {
-      ColumnTerms own[kN / kTermLoaders];
-#pragma unroll
-      for (int i = 0; i < kN / kTermLoaders; ++i) {
-        own[i] = column_terms(p, tile.column + first + i * kTermLoaders, matrix);
-      }
       terms.released.wait(phase ^= 1);
-#pragma unroll
-      for (int i = 0; i < kN / kTermLoaders; ++i) terms.columns[first + i * kTermLoaders] = own[i];
+      if (first == 0) terms.tile = tile;
+      terms.of.load(p, tile.row, tile.column, matrix, first, kTermLoaders);
       terms.filled.arrive();
     });
   }
 
-  __device__ __forceinline__ static void to_floats(const MatmulParams& p, int first_column,
-                                                   const SumOf<kMath> (&totals)[kN / 2],
-                                                   const RowTerms (&rows)[2],
-                                                   float (&values)[kN / 2]) {
-    if (kMath == Math::kInt8 && p.a_zero_point.data) {
-      const int32_t* column_sums = p.b_sums.at(0, p.stack.read());
-      const int stride = p.b_sums.row_stride;
-#pragma unroll
-      for (int i = 0; i < kN / 2; ++i) {
-        const int column = min(first_column + column_of_sum(i), int(p.n) - 1);
-        values[i] = remove_zero_point(totals[i], rows[i / 2 % 2], column_sums[column * stride]);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kN / 2; ++i) {
-        values[i] = kMath == Math::kInt8 ? float(int32_t(totals[i])) : totals[i];
-      }
-    }
-  }
-
-  __device__ __forceinline__ static void store_tile(const MatmulParams& p, int row, int column,
-                                                    const float (&sums)[kN / 2],
-                                                    const RowTerms (&rows)[2], const Terms& terms,
-                                                    Output& output, const CUtensorMap* map) {
+  // `corner` is the warp's in the output, and `own_row` the thread's first in the tile.
+  template <class Sum>
+  __device__ __forceinline__ static void finish_tile(const MatmulParams& p, Tile corner,
+                                                     int own_row, const Sum (&sums)[kN / 2],
+                                                     const TileTerms<kM, kN>& terms,
+                                                     Output& output) {
     struct alignas(16) Neighbours {
       ColumnTerms terms[2];
     };
     const auto* columns = reinterpret_cast<const Neighbours*>(terms.columns) + threadIdx.x % 4;
+    const RowTerms rows[] = {terms.rows[own_row], terms.rows[own_row + 8]};
     // The outputs from sums i and i + 1.
     const auto pair = [&](int i) {
       const Neighbours both = columns[i / 4 * 4];
-      return float2{finish(sums[i], rows[i / 2 % 2], both.terms[0]),
-                    finish(sums[i + 1], rows[i / 2 % 2], both.terms[1])};
+      return float2{finish(to_float(sums[i]), rows[i / 2 % 2], both.terms[0]),
+                    finish(to_float(sums[i + 1]), rows[i / 2 % 2], both.terms[1])};
     };
 
-    if (p.out.dtype == DType::kFloat32) {
-#pragma unroll
-      for (int i = 0; i < kN / 2; i += 2) {
-        store_float_pair(p, row + row_of_sum(i), column + column_of_sum(i), pair(i));
-      }
-      return;
-    }
-    output.wait_until_free();
-    p.out.dtype == DType::kBfloat16 ? output.template fill<bfloat16>(pair)
-                                    : output.template fill<half>(pair);
-    map ? output.send(*map, row, column) : output.copy_out(p, row, column);
+    if (p.out.dtype == DType::kBfloat16) return output.template fill<bfloat16>(pair);
+    if (p.out.dtype == DType::kFloat16) return output.template fill<half>(pair);
+    store_floats<kN>(p, corner.row, corner.column, pair);
   }
 
   __device__ static void consume(const MatmulParams& p, int cluster, int warp, Pipe& pipeline,
                                  Terms& terms, Output& output, const CUtensorMap* map) {
     const View view = {warp / 4, warp * kWarpRows + int(threadIdx.x) % kWarpSize / 4};
+    const unsigned tiles = count_tiles<kN>(p, cluster), clusters = cute::cluster_grid_dims().x;
+    Tile corner = {-1};  // of this warp's rows in the last tile
+    const auto send_last_tile = [&] {
+      if (map && corner.row >= 0) output.send(*map, corner.row, corner.column);
+    };
     uint32_t phase = 1;
-    for_each_tile<kN>(p, cluster, [&](Tile tile) {
-      RowTerms rows[2];
-      if (!kBlockScaled) {
-        rows[0] = row_terms(p, tile.row + view.row);
-        rows[1] = row_terms(p, tile.row + view.row + 8);
-      }
-      SumOf<kMath> totals[kN / 2];
+#pragma unroll 1
+    for (unsigned index = cute::cluster_id_in_grid().x; index < tiles; index += clusters) {
+      SumOf<kMath> sums[kN / 2];
       multiply<kMath, kN, kMath == Math::kFp8 && kN <= 128>(
-          pipeline, ceil_div(int(p.k), kTileDepth), view, totals);
-      float sums[kN / 2];
-      to_floats(p, tile.column, totals, rows, sums);
+          pipeline, ceil_div(int(p.k), kTileDepth), view, sums, send_last_tile);
       terms.filled.wait(phase ^= 1);
-      store_tile(p, tile.row + warp * kWarpRows, tile.column, sums, rows, terms, output, map);
+      corner = {terms.tile.row + warp * kWarpRows, terms.tile.column};
+      output.wait_until_free();
+      if (kMath == Math::kInt8 && p.a_zero_point.data) {
+        float centred[kN / 2];
+#pragma unroll
+        for (int i = 0; i < kN / 2; ++i) {
+          centred[i] = remove_zero_point(sums[i], terms.of.rows[view.row + i / 2 % 2 * 8],
+                                         terms.of.column_sums[column_of_sum(i)]);
+        }
+        pin(centred);
+        finish_tile(p, corner, view.row, centred, terms.of, output);
+      } else {
+        finish_tile(p, corner, view.row, sums, terms.of, output);
+      }
       terms.released.arrive();
-    });
+      if (!map && p.out.dtype != DType::kFloat32) output.copy_out(p, corner.row, corner.column);
+    }
+    send_last_tile();
     output.wait_until_free();  // shared memory must outlive the copies that read it
   }
 };

@@ -3,58 +3,17 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/launch.cuh"
 #include "cuda/matmul/plan.h"
+#include "cuda/matmul/scale_ring.cuh"
 
 namespace jq::cuda {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 inline constexpr int kSwizzleAlignment = 1024;
-inline constexpr int kScaleSpan = 64;  // a tile starts at a multiple of this many rows of `b`
-
-// The block scales of the steps in flight. They are fetched for several steps at a time, because a
-// row's scales lie together: one step alone would touch a cache line for every row.
-template <int kM, int kN>
-class ScaleRing {
- public:
-  static constexpr int kBatch = 8, kSlots = 16;
-  static_assert(kSlots >= kMaxStages + kBatch, "a batch would overwrite scales in use");
-
-  struct alignas(16) Scales {
-    float a[kM];
-    float b[4];
-  };
-  static_assert(kN / kScaleSpan <= 4);
-
-  __device__ const Scales& at(unsigned position) const { return slots_[position % kSlots]; }
-
-  // By a whole warp. Rows past the edge keep old scales; their results are never stored.
-  __device__ void start_load(const MatmulParams& p, int a_row, int b_row, int matrix,
-                             int first_step, int end_step, unsigned position) {
-    using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS<float>;
-    const int lane = threadIdx.x % kWarpSize, step = first_step + lane % kBatch;
-    if (step >= end_step) return;
-    Scales& scales = slots_[(position + lane % kBatch) % kSlots];
-    const int rows = min(kM, int(p.m) - a_row);
-    const float* source = p.a_scale.at(a_row + lane / kBatch) + step;
-#pragma unroll 4
-    for (int row = lane / kBatch; row < rows; row += kWarpSize / kBatch) {
-      Copy::copy(*source, scales.a[row]);
-      source += kWarpSize / kBatch * p.a_scale.row_stride;
-    }
-    if (const int span = lane / kBatch; span < kN / kScaleSpan) {
-      const int block = min(b_row + span * kScaleSpan, int(p.n) - 1) / kScaleBlock;
-      Copy::copy(p.b_scale.at(block, matrix)[step], scales.b[span]);
-    }
-  }
-
- private:
-  Scales slots_[kSlots];
-};
 
 // A stage holds one step of K for `kM` rows of `a` and `kN` rows of `b`. Each thread keeps its own
 // position in the ring.
@@ -76,7 +35,15 @@ class Pipeline {
 
   // `sharers` is the number of blocks in the cluster that write into each other's stages.
   __device__ Pipeline(Tiles* tiles, Control& control, int stages, int sharers)
-      : tiles_(tiles), control_(control), stages_(stages), sharers_(sharers) {}
+      : tiles_(tiles), control_(control), stages_(stages), sharers_(sharers) {
+    // Lane i of a warp tells sharer i. The shuffle keeps the compiler from working this out again
+    // at every step.
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t address =
+        cute::set_block_rank(cute::cast_smem_ptr_to_uint(control.released),
+                             sharers > 1 ? lane % 2 : cute::block_rank_in_cluster());
+    released_ = __shfl_sync(kAllLanes, lane < sharers ? address : 0, lane);
+  }
 
   // Each by one thread, for every stage, before `fence_barrier_init` and a barrier over the
   // sharers.
@@ -87,7 +54,7 @@ class Pipeline {
 
   __device__ Tiles& tiles() const { return tiles_[stage_]; }
   __device__ Tiles& tiles(int stage) const { return tiles_[stage]; }
-  __device__ const Scales& scales() const { return control_.scales.at(position_); }
+  __device__ Scales scales() const { return control_.scales.at(position_); }
   __device__ int stage() const { return stage_; }
 
   __device__ void advance() {
@@ -136,15 +103,17 @@ class Pipeline {
 
   __device__ void release(int stage) const {
     if (kBlockScaled) __syncwarp();  // every lane has read its scales
-    const int lane = threadIdx.x % kWarpSize;
-    const uint32_t block = sharers_ > 1 ? lane : cute::block_rank_in_cluster();
-    control_.released[stage].arrive(block, lane < sharers_);
+    if (!released_) return;
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
+                     released_ + stage * uint32_t{sizeof(Barrier)})
+                 : "memory");
   }
 
  private:
   Tiles* tiles_;
   Control& control_;
   int stages_, sharers_;
+  uint32_t released_;  // the barriers that this lane arrives on, if any
   int stage_ = 0;
   uint32_t phase_ = 0;
   unsigned position_ = 0;

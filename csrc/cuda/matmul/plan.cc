@@ -17,10 +17,12 @@ Plan plan_streaming(const MatmulParams& p, const Device& device) {
   const int most_splits = std::clamp<int64_t>(count_steps(p) / 2, 1, kMaxCluster);
   int m = std::clamp<int>(std::bit_ceil<uint64_t>(p.m), 16, 128), n = 64;
   while (m > 16 && count_tiles(p, m / 2, n) * most_splits <= device.multiprocessors) m /= 2;
-  if (p.block_scaled && m == 128) std::swap(m, n);  // half the scales for each thread
 
-  const int splits =
-      std::clamp<int64_t>(device.multiprocessors / count_tiles(p, m, n), 1, most_splits);
+  const int64_t tiles = count_tiles(p, m, n);
+  int splits =
+      std::bit_floor<unsigned>(std::clamp<int64_t>(device.multiprocessors / tiles, 1, most_splits));
+  // Large clusters fit the chip badly, and some of their blocks would share a multiprocessor.
+  if (splits > 2 && 8 * tiles * splits > 7 * device.multiprocessors) splits /= 2;
   const int stages = std::clamp<int64_t>(ceil_div<int64_t>(count_steps(p), splits), 2, kMaxStages);
   return {Plan::kStreaming, m, n, splits, stages};
 }
@@ -38,7 +40,9 @@ Plan plan_persistent(const MatmulParams& p, const Device& device) {
         ceil_div<int64_t>(count_tiles(p, 128 * cluster, n), device.multiprocessors / cluster);
     return waves * (count_steps(p) * step + epilogue) + last_store;
   };
-  return {Plan::kPersistent, 128, std::ranges::min({64, 128, 192, 256}, {}, cost), cluster};
+  const int n = std::ranges::min({64, 128, 192, 256}, {}, cost);
+  const bool little_to_share = n <= 128 && tiles_down <= 4;
+  return {Plan::kPersistent, 128, n, little_to_share ? 1 : cluster};
 }
 
 }  // namespace

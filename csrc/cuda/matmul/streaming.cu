@@ -1,75 +1,67 @@
 // The product for few rows, whose cost is the time to read the weight.
 //
-// The operands swap sides: output channels fill the tensor cores' 64 rows, and the few tokens are
-// the narrow side. The blocks of a cluster split K so that every multiprocessor has work, and then
-// add their sums, in a fixed order, through each other's shared memory.
+// The blocks of a cluster split K so that every multiprocessor has work, and then add their sums,
+// in a fixed order, through each other's shared memory. One warp loads the operands, two fetch the
+// scales and biases, and one or two warpgroups multiply.
 #include <algorithm>
+#include <bit>
 
 #include "cuda/cluster.cuh"
-#include "cuda/matmul/epilogue.cuh"
 #include "cuda/matmul/mainloop.cuh"
+#include "cuda/matmul/streaming_tile.cuh"
 #include "cuda/matmul/sum_exchange.cuh"
 #include "cuda/matmul/tensor_map.h"
 
 namespace jq::cuda {
 namespace {
 
-// Each block of a cluster takes `steps` of K, and the first `longer` blocks one more.
+constexpr int kTermLoaders = 2 * kWarpSize;
+constexpr int kHeadStart = 4;  // in steps; more would hold up the loads of the previous kernel
+
+// Each of the 2 ^ `bits` blocks of a cluster takes `steps` of K, and the first `longer` one more.
 struct Split {
-  int steps, longer;
+  int bits, steps, longer;
+  int stages;
 };
 
 template <Math kMath, int kTokens, int kChannels>
 struct Streaming {
-  static constexpr bool kBlockScaled = kMath == Math::kFp8Block;
-  static constexpr int kConsumers = kChannels / kWarpgroupRows * kWarpgroupSize;
-  static constexpr int kThreads = kConsumers + kWarpSize;
-
-  using Pipe = Pipeline<kTokens, kChannels, kBlockScaled>;
+  using Tile = StreamingTile<kTokens, kChannels>;
+  using Pipe = Pipeline<kTokens, kChannels, kMath == Math::kFp8Block>;
   using Sum = SumOf<kMath>;
-  using Exchange = SumExchange<Sum, kTokens, kConsumers>;
+
+  static constexpr int kConsumers = Tile::kWarpgroups * kWarpgroupSize;
+  static constexpr int kConsumerWarps = kConsumers / kWarpSize;
+  static constexpr int kThreads = kConsumers + kTermLoaders + kWarpSize;
+  static constexpr int kWarps = kThreads / kWarpSize;
+  static constexpr int kSums = Tile::kWidth / 2;  // of each consumer
 
   struct Control {
     typename Pipe::Control pipeline;
-    alignas(16) RowTerms tokens[kTokens];
-    Barrier sums_arrived;
+    typename Tile::Terms terms;
+    Barrier terms_loaded, sums_arrived;
   };
 
-  // Shared memory holds the tiles, the control block, and the slots of the exchange.
-  static int shared_bytes(const Plan& plan) {
-    return plan.stages * sizeof(typename Pipe::Tiles) + sizeof(Control) +
-           Exchange::bytes(plan.cluster);
+  __host__ __device__ static int inbox_bytes(int bits) {
+    return (kSums - (kSums >> bits)) * kConsumers * sizeof(Sum);
+  }
+
+  // Shared memory holds the tiles, the control block, and the inbox of the exchange.
+  static int shared_bytes(const Split& split) {
+    return split.stages * sizeof(typename Pipe::Tiles) + sizeof(Control) + inbox_bytes(split.bits);
   }
 
   struct Work {
+    int rank;
     int token, channel;  // the first of each
     int first_step, steps;
 
-    __device__ explicit Work(Split split) {
-      const int rank = cute::block_rank_in_cluster();
+    __device__ explicit Work(const Split& split) {
+      rank = blockIdx.x & ((1 << split.bits) - 1);
       token = blockIdx.y * kTokens;
-      channel = cute::cluster_id_in_grid().x * kChannels;
+      channel = (blockIdx.x >> split.bits) * kChannels;
       first_step = rank * split.steps + min(rank, split.longer);
       steps = split.steps + (rank < split.longer);
-    }
-  };
-
-  struct View {
-    int warpgroup;
-
-    __device__ const void* rows(const typename Pipe::Tiles& tiles) const {
-      return tiles.b[warpgroup * kWarpgroupRows];
-    }
-    __device__ const void* columns(const typename Pipe::Tiles& tiles) const { return tiles.a; }
-
-    __device__ auto factors(const typename Pipe::Scales& scales) const {
-      float of_token[kTokens / 4];
-#pragma unroll
-      for (int i = 0; i < kTokens / 4; ++i) {
-        of_token[i] = scales.a[column_of_sum(i / 2 * 4 + i % 2)];
-      }
-      const float of_channels = scales.b[warpgroup];
-      return [=](int i) { return of_token[i / 4 * 2 + i % 2] * of_channels; };
     }
   };
 
@@ -80,7 +72,17 @@ struct Streaming {
                                  pipeline.tiles(stage).b, step * kTileDepth, work.channel, matrix);
   }
 
-  // The weight tiles of the first `head_start` steps are already on their way.
+  // The first `head_start` weight tiles need not wait for the previous kernel.
+  __device__ static void start_loading(const MatmulParams& p, const OperandMaps& maps,
+                                       const Work& work, const Pipe& pipeline, int head_start) {
+    if (!head_start || !cute::elect_one_sync()) return;
+    const int matrix = p.b_matrix_stride ? p.stack.read() : 0;
+#pragma unroll 1
+    for (int stage = 0; stage < head_start; ++stage) {
+      load_weight(maps, work, work.first_step + stage, matrix, pipeline, stage);
+    }
+  }
+
   __device__ static void load(const MatmulParams& p, const OperandMaps& maps, const Work& work,
                               Pipe& pipeline, int head_start) {
     constexpr auto kShared = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
@@ -103,151 +105,119 @@ struct Streaming {
     pipeline.finish_loading();
   }
 
-  // What a thread needs for its two channels, which are eight apart.
-  struct Channels {
-    int first;
-    ColumnTerms terms[2];
-    int32_t sums[2];
-
-    __device__ Channels(const MatmulParams& p, const Work& work)
-        : first(work.channel + threadIdx.x / kWarpSize * kWarpRows + row_of_sum(0)) {
-      const int matrix = p.stack.read();
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        sums[i] = kMath == Math::kInt8 ? column_sum(p, first + 8 * i, matrix) : 0;
-        terms[i] = column_terms(p, first + 8 * i, matrix);
-      }
+  template <int kBlocks = 1>
+  __device__ __forceinline__ static void finish(int bits, int rank, Sum (&sums)[kSums],
+                                                Control& control,
+                                                const typename Tile::Writer& writer) {
+    if constexpr (kBlocks < kMaxCluster) {
+      if (1 << bits > kBlocks) return finish<2 * kBlocks>(bits, rank, sums, control, writer);
     }
-  };
+    const SumExchange<Sum, kSums, kConsumers, kBlocks> exchange(&control + 1, control.sums_arrived);
+    exchange.send(sums, rank);
+    control.terms_loaded.wait(0);
+    exchange.receive(sums);
+    writer.template write<kSums / kBlocks>(sums, control.terms);
+  }
 
-  template <class T>
-  __device__ static void finish_and_store(const MatmulParams& p, const Work& work,
-                                          const Exchange& exchange, const Channels& channels,
-                                          const RowTerms* tokens) {
-    T* const origin = p.out.row<T>(work.token) + channels.first;
-    const int tokens_left = int(p.m) - work.token, channels_left = int(p.n) - channels.first;
-    exchange.for_each_total([&](int group, const Sum(&sums)[4]) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int token = column_of_sum(4 * group + i % 2), side = i / 2;
-        const RowTerms row = tokens[token];
-        const float sum =
-            kMath == Math::kInt8 ? remove_zero_point(sums[i], row, channels.sums[side]) : sums[i];
-        const T value = finish(sum, row, channels.terms[side]);
-        if (token < tokens_left && 8 * side < channels_left) {
-          origin[token * p.out.stride + 8 * side] = value;
-        }
-      }
-    });
+  __device__ static void consume(const MatmulParams& p, const Work& work, int bits, int warp,
+                                 Pipe& pipeline, Control& control) {
+    const typename Tile::View view = {unsigned(warp)};
+    const typename Tile::Writer writer(p, {work.token, work.channel},
+                                       view.place_of_sum(work.rank * (kSums >> bits)));
+    if (bits) wait_for_cluster();
+    Sum sums[kSums] = {};  // for a block with no steps
+    if (work.steps) multiply<kMath, Tile::kWidth, false>(pipeline, work.steps, view, sums, [] {});
+    finish(bits, work.rank, sums, control, writer);
   }
 };
 
 template <Math kMath, int kTokens, int kChannels>
 __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads)
-    streaming_kernel(const __grid_constant__ OperandMaps maps, const MatmulParams p,
-                     const Plan plan, const Split split) {
+    streaming_kernel(const __grid_constant__ OperandMaps maps, const Split split,
+                     const MatmulParams p) {
   using S = Streaming<kMath, kTokens, kChannels>;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
   auto* tiles = reinterpret_cast<typename S::Pipe::Tiles*>(shared);
-  auto& control = *reinterpret_cast<typename S::Control*>(tiles + plan.stages);
-  const typename S::Work work(split);
-  typename S::Pipe pipeline(tiles, control.pipeline, plan.stages, 1);
-  const typename S::Exchange exchange(&control + 1, control.sums_arrived, plan.cluster,
-                                      int(p.m) - work.token);
+  auto& control = *reinterpret_cast<typename S::Control*>(tiles + split.stages);
+  typename S::Pipe pipeline(tiles, control.pipeline, split.stages, 1);
   const int warp = uniform_warp_index();
-
-  if (warp == S::kConsumers / kWarpSize) {
-    const int head_start = p.b_is_ready ? min(plan.stages, work.steps) : 0;
-    if (cute::elect_one_sync()) {
-      cute::prefetch_tma_descriptor(&maps.b);
-      cute::prefetch_tma_descriptor(&maps.a);
-      const int matrix = head_start && p.b_matrix_stride ? p.stack.read() : 0;
-#pragma unroll 1
-      for (int stage = 0; stage < plan.stages; ++stage) {
-        pipeline.initialise_filled(stage);
-        if (stage >= head_start) continue;
-        cutlass::arch::fence_view_async_shared();
-        S::load_weight(maps, work, work.first_step + stage, matrix, pipeline, stage);
-      }
-    }
-    cutlass::arch::fence_barrier_init();
-    meet_cluster();
-    begin_kernel();
-    S::load(p, maps, work, pipeline, head_start);
-    return;
-  }
+  const bool loads = warp == S::kWarps - 1;
 
   if (cute::elect_one_sync()) {
-    constexpr int kWarps = S::kConsumers / kWarpSize;
+    if (loads) {
+      cute::prefetch_tma_descriptor(&maps.b);
+      cute::prefetch_tma_descriptor(&maps.a);
+      control.terms_loaded.init(kTermLoaders);
+      control.sums_arrived.init(1);
+      control.sums_arrived.arrive_and_expect_tx(S::inbox_bytes(split.bits));
+    } else {
 #pragma unroll 1
-    for (int stage = warp; stage < plan.stages; stage += kWarps) {
-      pipeline.initialise_released(stage, kWarps);
+      for (int stage = warp; stage < split.stages; stage += S::kWarps - 1) {
+        pipeline.initialise_filled(stage);
+        pipeline.initialise_released(stage, S::kConsumerWarps);
+      }
     }
-    if (warp == 3) exchange.initialise();
   }
+  const typename S::Work work(split);
   cutlass::arch::fence_barrier_init();
-  meet_cluster();
-  begin_kernel();
-  const RowTerms token =
-      threadIdx.x < kTokens ? row_terms(p, work.token + threadIdx.x) : RowTerms{};
-  const typename S::Channels channels(p, work);
-  if (threadIdx.x < kTokens) control.tokens[threadIdx.x] = token;
-  cutlass::arch::NamedBarrier::sync(S::kConsumers, 0);
+  __syncthreads();
+  if (split.bits) arrive_in_cluster();  // the others may now send their sums
 
-  typename S::Sum totals[kTokens / 2];
-  multiply<kMath, kTokens, kMath == Math::kFp8 && kTokens == 128>(
-      pipeline, work.steps, typename S::View{warp / 4}, totals);
-  exchange.trade(totals);
-  switch (p.out.dtype) {
-    case DType::kBfloat16:
-      S::template finish_and_store<bfloat16>(p, work, exchange, channels, control.tokens);
-      break;
-    case DType::kFloat16:
-      S::template finish_and_store<half>(p, work, exchange, channels, control.tokens);
-      break;
-    default: S::template finish_and_store<float>(p, work, exchange, channels, control.tokens);
+  if (loads) {
+    const int head_start = p.b_is_ready ? min(kHeadStart, min(split.stages, work.steps)) : 0;
+    S::start_loading(p, maps, work, pipeline, head_start);
+    begin_kernel();
+    S::load(p, maps, work, pipeline, head_start);
+  } else if (warp >= S::kConsumerWarps) {
+    begin_kernel();
+    control.terms.load(p, work.token, work.channel, p.stack.read(), threadIdx.x - S::kConsumers,
+                       kTermLoaders);
+    control.terms_loaded.arrive();
+  } else {
+    begin_kernel();
+    S::consume(p, work, split.bits, warp, pipeline, control);
   }
 }
 
 template <Math kMath, int kTokens, int kChannels>
-Status run(const MatmulParams& p, Plan plan, const Queue& queue) {
+Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
   using S = Streaming<kMath, kTokens, kChannels>;
   const int64_t blocks_across = ceil_div<int64_t>(p.n, kChannels) * plan.cluster;
   const int64_t blocks_down = ceil_div<int64_t>(p.m, kTokens);
+  const int steps = ceil_div<int64_t>(p.k, kTileDepth);
+  Split split = {std::countr_zero<unsigned>(plan.cluster), steps / plan.cluster,
+                 steps % plan.cluster, plan.stages};
 
   // Where the blocks cannot have a multiprocessor each, leave room for two on one. Large clusters
   // do not fit the chip's clusters of multiprocessors evenly.
   const bool crowded =
       blocks_across * blocks_down > queue.device.multiprocessors || plan.cluster > 2;
   const int room = queue.device.shared_bytes / (crowded ? 2 : 1);
-  while (plan.stages > 2 && S::shared_bytes(plan) > room) --plan.stages;
+  while (split.stages > 2 && S::shared_bytes(split) > room) --split.stages;
 
   OperandMaps maps;
   // Rows of a stage past the last token are left as they are, and give sums that nobody reads.
   JQ_TRY(map_operands(p, std::min<int64_t>(p.m, kTokens), kChannels, maps));
-  const int steps = ceil_div<int64_t>(p.k, kTileDepth);
   const Grid grid = {.blocks = blocks_across,
                      .threads = S::kThreads,
-                     .shared_bytes = S::shared_bytes(plan),
+                     .shared_bytes = S::shared_bytes(split),
                      .cluster = plan.cluster,
                      .blocks_y = unsigned(blocks_down)};
-  return launch(streaming_kernel<kMath, kTokens, kChannels>, grid, queue, maps, p, plan,
-                Split{steps / plan.cluster, steps % plan.cluster});
+  return launch(streaming_kernel<kMath, kTokens, kChannels>, grid, queue, maps, split, p);
 }
 
 }  // namespace
 
 Status run_streaming(const MatmulParams& p, const Plan& plan, const Queue& queue) {
-  JQ_REQUIRE(plan.cluster >= 1 && plan.cluster <= kMaxCluster && plan.stages >= 2 &&
-                 plan.stages <= kMaxStages,
-             "the streaming kernel has a cluster of 1 to 8, and 2 to 8 stages");
+  JQ_REQUIRE(std::has_single_bit<unsigned>(plan.cluster) && plan.cluster <= kMaxCluster &&
+                 plan.stages >= 2 && plan.stages <= kMaxStages,
+             "the streaming kernel has a cluster of 1, 2, 4 or 8, and 2 to 8 stages");
   return with_math(math_of(p), [&](auto math) {
     const auto has_tile = [&](int m, int n) { return plan.m == m && plan.n == n; };
     if (has_tile(16, 64)) return run<math(), 16, 64>(p, plan, queue);
     if (has_tile(32, 64)) return run<math(), 32, 64>(p, plan, queue);
     if (has_tile(64, 64)) return run<math(), 64, 64>(p, plan, queue);
     if (has_tile(128, 64)) return run<math(), 128, 64>(p, plan, queue);
-    if (has_tile(64, 128)) return run<math(), 64, 128>(p, plan, queue);
     return invalid("the streaming kernel has no such tile");
   });
 }

@@ -6,96 +6,89 @@
 
 namespace jq::cuda {
 
-// The tokens are dealt to the blocks in groups of eight, for each of which a thread holds four
-// sums. It sends them to the thread with its own index in the block that owns the group, which
-// adds them in the order of the blocks, so that every run gives the same bits.
-template <class Sum, int kTokens, int kThreads>
+// A thread cuts its `kSums` sums into one piece for each of the `kBlocks` blocks, and sends each
+// piece to the thread with its own index in that block. Equal rows get equal bits, in every run.
+template <class Sum, int kSums, int kThreads, int kBlocks>
 class SumExchange {
  public:
-  static int bytes(int blocks) { return round_up(kGroups, blocks) * sizeof(Slot); }
+  static constexpr int kPiece = kSums / kBlocks;
 
-  __device__ SumExchange(void* slots, Barrier& arrived, int blocks, int tokens)
-      : slots_(static_cast<Slot*>(slots)),
-        arrived_(arrived),
-        blocks_(blocks),
-        rank_(cute::block_rank_in_cluster()),
-        groups_(min(kGroups, ceil_div(tokens, 8))) {}
+  // `inbox` has room for the other blocks' pieces, and `arrived` expects that many bytes.
+  __device__ SumExchange(void* inbox, Barrier& arrived)
+      : inbox_(static_cast<Slot*>(inbox)), arrived_(arrived) {}
 
-  // By one thread, before a barrier over the cluster.
-  __device__ void initialise() const {
-    int owned = 0;
-#pragma unroll 1
-    for (int group = rank_; group < groups_; group += blocks_) ++owned;
-    arrived_.init(1);
-    arrived_.arrive_and_expect_tx(owned * (blocks_ - 1) * sizeof(Slot));
-  }
-
-  // Sends this thread's sums to their owners, and waits for those that this block owns.
-  __device__ __forceinline__ void trade(const Sum (&sums)[kTokens / 2]) const {
-    int owner = 0, first_slot = 0;
+  // Leaves this block's own piece at the front of `sums`.
+  __device__ __forceinline__ void send(Sum (&sums)[kSums], int rank) const {
+    // Registers cannot be indexed, so they are swapped until piece i belongs to block rank ^ i.
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const Quad quad = {sums[4 * group], sums[4 * group + 1], sums[4 * group + 2],
-                         sums[4 * group + 3]};
-      Quad& slot = slots_[first_slot + rank_][threadIdx.x];
-      if (group < groups_ && owner == rank_) slot = quad;
-      if (group < groups_ && owner != rank_) send(quad, slot, owner);
-      const bool wraps = owner + 1 == blocks_;
-      owner = wraps ? 0 : owner + 1;
-      first_slot += wraps ? blocks_ : 0;
-    }
-    arrived_.wait(0);
-  }
-
-  // Calls `visit(group, sums)` for each group that this block owns.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_total(Visit visit) const {
-    constexpr int kAtOnce = kGroups >= 8 ? 4 : kGroups / 2;  // to hide the latency of the loads
-#pragma unroll 1
-    for (int first = 0; first + rank_ < groups_; first += kAtOnce * blocks_) {
-      Quad totals[kAtOnce] = {};
-#pragma unroll 1
-      for (int block = 0; block < blocks_; ++block) {
+    for (int bit = 1; bit < kBlocks; bit *= 2) {
 #pragma unroll
-        for (int t = 0; t < kAtOnce; ++t) {
-          const Quad part = slots_[own_round(first, t) + block][threadIdx.x];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) totals[t].sums[i] += part.sums[i];
-        }
+      for (int i = 0; i < kSums; ++i) {
+        if (i / kPiece & bit) continue;
+        const Sum low = sums[i], high = sums[i + bit * kPiece];
+        sums[i] = rank & bit ? high : low;
+        sums[i + bit * kPiece] = rank & bit ? low : high;
       }
+    }
 #pragma unroll
-      for (int t = 0; t < kAtOnce; ++t) visit(own_round(first, t) + rank_, totals[t].sums);
+    for (int piece = 1; piece < kBlocks; ++piece) {
+      const uint32_t inbox = remote(&inbox_[piece - 1][0][threadIdx.x], rank ^ piece);
+#pragma unroll
+      for (int i = 0; i < kPiece; i += kPacket) {
+        store(inbox + i * kThreads * sizeof(Sum), remote(&arrived_, rank ^ piece),
+              &sums[piece * kPiece + i]);
+      }
+    }
+  }
+
+  // Adds the other blocks' pieces to the front of `sums`. Pairing them off gives every block the
+  // same additions, although each holds the pieces in another order.
+  __device__ __forceinline__ void receive(Sum (&sums)[kSums]) const {
+    if (kBlocks > 1) arrived_.wait(0);
+#pragma unroll
+    for (int i = kPiece; i < kSums; i += kPacket) {
+      const Packet packet = inbox_[i / kPiece - 1][i % kPiece / kPacket][threadIdx.x];
+#pragma unroll
+      for (int j = 0; j < kPacket; ++j) sums[i + j] = packet.sums[j];
+    }
+#pragma unroll
+    for (int half = kSums / 2; half >= kPiece; half /= 2) {
+#pragma unroll
+      for (int i = 0; i < kSums / 2; ++i) {
+        if (i < half) sums[i] += sums[half + i];
+      }
     }
   }
 
  private:
-  static constexpr int kGroups = kTokens / 8;
+  static constexpr int kPacket = kPiece % 4 == 0 ? 4 : 1;
 
-  struct alignas(16) Quad {
-    Sum sums[4];
+  struct alignas(kPacket * sizeof(Sum)) Packet {
+    Sum sums[kPacket];
   };
-  using Slot = Quad[kThreads];
+  using Slot = Packet[kPiece / kPacket][kThreads];
 
-  // The first slot `t` rounds after `first`. Past the last, `first` is done again, which is cheaper
-  // than a branch.
-  __device__ int own_round(int first, int t) const {
-    return first + t * blocks_ + rank_ < groups_ ? first + t * blocks_ : first;
+  __device__ static uint32_t remote(const void* own, int block) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), block);
   }
 
-  __device__ void send(const Quad& quad, Quad& slot, int block) const {
-    const auto remote = [&](const void* own) {
-      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), block);
-    };
-    const auto word = [&](int i) { return bit_cast<uint32_t>(quad.sums[i]); };
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
-        "[%5];" ::"r"(remote(&slot)),
-        "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(remote(&arrived_)));
+  __device__ static void store(uint32_t target, uint32_t barrier, const Sum* sums) {
+    const auto word = [&](int i) { return bit_cast<uint32_t>(sums[i]); };
+    if constexpr (kPacket == 4) {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, "
+          "%5}, [%1];" ::"r"(target),
+          "r"(barrier), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)));
+    } else {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(
+              target),
+          "r"(barrier), "r"(word(0)));
+    }
   }
 
-  Slot* slots_;
+  Slot* inbox_;
   Barrier& arrived_;
-  int blocks_, rank_, groups_;
 };
 
 }  // namespace jq::cuda

@@ -26,6 +26,9 @@ __device__ __forceinline__ int column_of_sum(int i) {
 template <Math kMath>
 using SumOf = std::conditional_t<kMath == Math::kInt8, uint32_t, float>;
 
+__device__ __forceinline__ float to_float(uint32_t sum) { return float(int32_t(sum)); }
+__device__ __forceinline__ float to_float(float sum) { return sum; }
+
 template <class Sum, int kWidth>
 struct Instruction;
 
@@ -43,11 +46,17 @@ JQ_DEFINE_WIDTH(192);
 JQ_DEFINE_WIDTH(256);
 #undef JQ_DEFINE_WIDTH
 
+inline constexpr int kAddressUnit = 16;  // bytes, in which wgmma counts shared memory
+
+__device__ __forceinline__ uint32_t tile_address(const void* tile) {
+  return (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / kAddressUnit;
+}
+
 // Describes rows of 128 swizzled bytes, as TMA writes them.
-__device__ __forceinline__ uint64_t tile_descriptor(uint32_t shared_address) {
+__device__ __forceinline__ uint64_t tile_descriptor(uint32_t address) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kEightRowsApart = uint64_t{8 * kTileDepth / 16} << 32;
-  return kSwizzle128 | kEightRowsApart | (shared_address & 0x3ffff) / 16;
+  constexpr uint64_t kEightRowsApart = uint64_t{8 * kTileDepth / kAddressUnit} << 32;
+  return kSwizzle128 | kEightRowsApart | address;
 }
 
 // Keeps the compiler from moving its uses of `sums` across an asynchronous product.
@@ -73,8 +82,8 @@ __device__ __forceinline__ void start_product(uint32_t rows, uint32_t columns, S
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < kTileDepth; k += kInstructionDepth) {
-    issue(tile_descriptor(rows) + k / 16, tile_descriptor(columns) + k / 16, sums,
-          accumulate || k > 0, std::make_index_sequence<kCount>());
+    issue(tile_descriptor(rows + k / kAddressUnit), tile_descriptor(columns + k / kAddressUnit),
+          sums, accumulate || k > 0, std::make_index_sequence<kCount>());
   }
   cute::warpgroup_commit_batch();
 }
