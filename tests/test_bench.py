@@ -1,19 +1,19 @@
 """The benchmark's logic. Nothing here depends on how long anything takes."""
 
-import json
+import contextlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxquant._bench import clock, reference, report
+from jaxquant._bench import clock, command, record, reference, report
 from jaxquant._bench.cases import COPY, Case, Contestant, Problem, Setting, Target
 from jaxquant._bench.clock import Activity, Batch, Timing, TraceError, Tracer
 from jaxquant._bench.jax_batches import in_sequence
 from jaxquant._bench.operands import Floats
 from jaxquant._bench.quantizers import Quantizer
-from jaxquant._bench.results import Failure, Row, make_row, standings
+from jaxquant._bench.results import Failure, Row, Size, make_row, standings
 from jaxquant._bench.runner import Runner
 from jaxquant._bench.suites import SUITES, cases_of
 
@@ -123,7 +123,43 @@ def test_a_target_is_met_only_over_all_its_cases(goals, third, verdict):
     assert (standing.mean, standing.worst) == pytest.approx((2, 1))
     assert standing.worst_case == "suite 1 kind"
     assert report.standing_line(standing).startswith(verdict)
-    assert json.loads(json.dumps(report.records(rows, [standing])))["targets"][0]["cases"] == 3
+
+
+def test_a_record_reads_back_as_it_was_written(tmp_path):
+    cases = [case_of(size, Target("title", "peer", worst=1.0)) for size in range(3)]
+    outcomes = [
+        (Timing(2.0, 1.0, ("kernel",)), Timing(3.0)),
+        (Size(1.0), Size(2.0)),
+        (Timing(1.0), Failure("refused", "no")),
+    ]
+    rows = [Row(case, a, {"peer": b}) for case, (a, b) in zip(cases, outcomes, strict=True)]
+    record.write(tmp_path / "run.json", {"finished": True}, rows, standings(cases, rows))
+    entries = [
+        ("suite", (size,), "kind", row.ours, row.peers, {"peer": ratio})
+        for size, (row, ratio) in enumerate(zip(rows, (1.5, 2.0, None), strict=True))
+    ]
+    expected = {"finished": True}, entries, standings(cases, rows)
+    assert record.read(tmp_path / "run.json") == expected
+
+
+@pytest.mark.parametrize("suite", ["matmul", "cpu", "decoder"])
+@pytest.mark.parametrize("stop", [RuntimeError, KeyboardInterrupt])
+def test_a_runner_that_stops_loses_no_other_shape(suite, stop, monkeypatch, tmp_path):
+    def rows(runner):
+        for case in runner._cases:
+            if case.shape == (1,):
+                raise stop("out of memory")
+            yield [Row(case, Timing(1.0), {})]
+
+    monkeypatch.setattr("jaxquant._bench.runner.Programs", lambda *_: None)
+    monkeypatch.setattr(command._OWN_RUNNERS.get(suite, Runner), "rows", rows)
+    cases = [case_of(size)._replace(suite=suite) for size in range(3)]
+    with contextlib.suppress(KeyboardInterrupt):
+        assert not command.run(Setting(False, False), cases, cases, tmp_path / "run.json", "")
+    header, entries, _ = record.read(tmp_path / "run.json")
+    rest = [Failure("failed", "RuntimeError: out of memory"), Timing(1.0)]
+    assert [entry.ours for entry in entries] == [Timing(1.0), *(rest if header["finished"] else [])]
+    assert header["finished"] == (stop is RuntimeError)
 
 
 def test_a_peer_that_fails_is_shown_and_the_rest_are_timed():

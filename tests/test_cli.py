@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from jaxquant import _cli, _core
@@ -38,7 +39,7 @@ def test_info_shows_each_gpu_and_a_missing_plugin(monkeypatch, capsys):
     monkeypatch.setattr(_core, "cuda_version", "13.0")
     monkeypatch.setattr(_core, "cuda_devices", lambda: [("A GPU", 90, 132, "its kernels")])
     monkeypatch.setattr(_core, "cuda_matmul_plan", plan, raising=False)
-    monkeypatch.setattr(_cli.jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     assert _cli.main(["info"]) == 0
     out = capsys.readouterr().out
     for text in ("CUDA 13.0", "A GPU, sm_90", "plan for 128 rows", "no such kernel", "jax[cuda13]"):
@@ -77,6 +78,7 @@ def test_bench_refuses_a_gpu_that_the_build_cannot_use(monkeypatch, capsys):
 
 
 def test_bench_prints_and_writes_the_chosen_cases(tmp_path, capsys):
+    os.environ["OMP_WAIT_POLICY"] = "active"
     path = tmp_path / "out.json"
     name = "quantize 16x4096 plain 1x128 int8"
     assert _cli.main(["bench", "quantize", "--match", name, "--json", str(path)]) == 0
@@ -89,5 +91,7 @@ def test_bench_prints_and_writes_the_chosen_cases(tmp_path, capsys):
     assert case["name"] == name
     assert xla["ratio"] == pytest.approx(xla["microseconds"] / ours["microseconds"])
     assert document["finished"]
+    assert document["command"].endswith(f"jaxquant bench quantize --match '{name}' --json out.json")
+    assert "OMP_WAIT_POLICY=active " in document["command"]
     assert document["device"]
     assert "jax" in document["versions"]

@@ -28,7 +28,7 @@ def test_times_and_sizes_are_reported_against_their_targets(monkeypatch, tmp_pat
     monkeypatch.setattr(decoder_suite, "LLAMA_3_8B", TINY)
     cases = list(decoder_suite.cases(Setting(gpu=True, torch=False)))
     chosen = [case for case in cases if case.name.endswith(("32x1 decode int8", "bytes int8"))]
-    assert command.run(Setting(gpu=False, torch=False), cases, chosen, tmp_path / "out.json")
+    assert command.run(Setting(gpu=False, torch=False), cases, chosen, tmp_path / "out.json", "")
     document = json.loads((tmp_path / "out.json").read_text())
     decoding, memory = document["cases"]
     assert decoding["jaxquant"]["microseconds"] > 0

@@ -1,7 +1,8 @@
 """`jaxquant bench`: this package beside its peers, on this machine.
 
 A suite (`suites.py`) lists cases. `runner.py` turns each contestant of a case into a batch of
-calls, checks its results, and hands it to the clock. `results.py` makes ratios of the times.
+calls, checks its results, and hands it to the clock. `results.py` makes ratios of the times, which
+`report.py` prints and `record.py` stores.
 
 To time torch code of your own by the same method:
 

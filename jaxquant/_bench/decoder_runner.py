@@ -14,6 +14,7 @@ from jaxquant._bench.clock import Batch
 from jaxquant._bench.decoder_suite import MEMORY, random_floats, random_llama
 from jaxquant._bench.operands import Floats
 from jaxquant._bench.results import Failure, Outcome, Row, Size, make_row
+from jaxquant._bench.runner import describe_error, unless_within
 from jaxquant._types import Shape
 from jaxquant.llama import Llama, _model
 from jaxquant.llama._attention import attention_dtype
@@ -81,7 +82,7 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
-        return Failure("failed", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        return Failure("failed", describe_error(error))
 
 
 class DecoderRunner:
@@ -138,9 +139,8 @@ def _measure(cases: Sequence[Case], entries: dict[Contestant, Any]) -> dict[Cont
             outcomes[each] = found
         elif isinstance(exact, Failure):
             outcomes[each] = Failure("failed", "there are no float results to check it by")
-        elif not (error := each.problem.error(found, exact)) <= each.problem.tolerance:
-            reason = f"an error of {error:.3g}, where {each.problem.tolerance} is allowed"
-            outcomes[each] = Failure("wrong", reason)
+        elif wrong := unless_within(each.problem.error(found, exact), each.problem.tolerance):
+            outcomes[each] = wrong
     right = [each for each in entries if each not in outcomes]
     timings = clock.wall_times([entries[each].batch for each in right])
     return outcomes | dict(zip(right, timings, strict=True))

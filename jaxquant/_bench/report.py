@@ -1,10 +1,6 @@
-"""Results as lines of text, and as JSON."""
+"""Results as lines of text."""
 
-import json
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 from jaxquant._bench import machine
 from jaxquant._bench.cases import BANDWIDTHS, OURS, Setting
@@ -59,37 +55,3 @@ def standing_line(standing: Standing) -> str:
         f"at {standing.worst_case.removeprefix(standing.suite).strip()}; "
         f"{standing.measured} of {standing.cases} cases"
     )
-
-
-def _outcome_record(outcome: Outcome) -> dict[str, Any]:
-    return {"status": "ok", **outcome._asdict()}
-
-
-def _row_record(row: Row) -> dict[str, Any]:
-    return {
-        "name": row.case.name,
-        "suite": row.case.suite,
-        "shape": row.case.shape,
-        OURS: _outcome_record(row.ours),
-        "peers": {
-            peer: {**_outcome_record(outcome), "ratio": row.ratio(peer)}
-            for peer, outcome in row.peers.items()
-        },
-    }
-
-
-def records(rows: Sequence[Row], standings: Sequence[Standing]) -> dict[str, Any]:
-    return {
-        "cases": [_row_record(row) for row in rows],
-        "targets": [{**each._asdict(), "target": each.target._asdict()} for each in standings],
-    }
-
-
-def write_json(path: Path, document: dict[str, Any]) -> None:
-    """Replaces the file in one step, so that a run cut short leaves whole JSON behind."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(document, indent=1) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

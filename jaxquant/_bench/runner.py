@@ -49,6 +49,12 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def unless_within(error: float, tolerance: float) -> Failure | None:
+    if error <= tolerance:
+        return None
+    return Failure("wrong", f"an error of {error:.3g}, where {tolerance} is allowed")
+
+
 def _by_wall_clock(contestants: Sequence[Stopwatch]) -> dict[Stopwatch, Outcome]:
     batches: dict[Stopwatch, Batch] = {}
     failures: dict[Stopwatch, Outcome] = {}
@@ -115,11 +121,7 @@ class Runner:
             worst = self._worst_error(contestant, results, argument_sets)
         except Exception as error:
             return Failure("failed", describe_error(error))
-        if not worst <= problem.tolerance:
-            return Failure(
-                "wrong", f"an error of {worst:.3g}, where {problem.tolerance} is allowed"
-            )
-        return batch
+        return unless_within(worst, problem.tolerance) or batch
 
     def _batch(self, contestant: Contestant, argument_sets: list[tuple[Any, ...]]) -> Batch:
         if contestant.route == "jax":

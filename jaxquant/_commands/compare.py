@@ -2,14 +2,15 @@
 
 import argparse
 import math
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxquant._commands import accuracy
 from jaxquant._commands.arguments import UsageError, count, model_parser, writable_file
+from jaxquant._commands.convert import is_quantized
 from jaxquant._commands.tokenizer import Tokenizer
 from jaxquant._extras import progress, require
+from jaxquant._files import replacing
 from jaxquant._groups import group_counts
 from jaxquant._weights import SCHEMES
 from jaxquant.checkpoint._reader import Reader
@@ -34,7 +35,7 @@ def _megabytes(reader: Reader, scheme: str | None) -> float:
     """Of the checkpoint, as it is or as `convert` would write it."""
     return 1e-6 * sum(
         math.prod(entry.shape) + 4 * math.prod(group_counts(entry.shape, SCHEMES[scheme][1]))
-        if scheme and name.endswith("_proj.weight")
+        if scheme and is_quantized(name)
         else entry.nbytes
         for name, entry in reader.entries.items()
     )
@@ -86,14 +87,11 @@ def _plot(results: list[Result], config: Config, title: str, path: Path, suffix:
     by_layer.set(xlabel="block", ylabel="error of each layer's output (%)", ylim=(0, None))
     by_layer.legend()
 
-    draft = path.with_name(f".jaxquant-plot.{os.getpid()}")
     try:
-        figure.savefig(draft, format=suffix[1:], dpi=120)
-        draft.replace(path)
+        with replacing(path) as draft:
+            figure.savefig(draft, format=suffix[1:], dpi=120)
     except OSError as error:
         raise UsageError(f"--plot: cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -24,9 +24,13 @@ from jaxquant.checkpoint._writer import new_folder, quantization_config, write_j
 from jaxquant.llama._loading import open_llama
 
 
+def is_quantized(tensor_name: str) -> bool:
+    return tensor_name.endswith("_proj.weight")
+
+
 def _layers(reader: Reader, scheme: str) -> Iterator[dict[str, Array]]:
     for name, entry in progress(reader.entries.items(), "Converting"):
-        if not name.endswith("_proj.weight"):
+        if not is_quantized(name):
             if not np.isfinite(tensor := entry.read()).all():
                 raise entry.error("holds a NaN or an infinity")
             yield {name: tensor}
