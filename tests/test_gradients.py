@@ -213,22 +213,36 @@ def test_adapter_trains_before_a_frozen_layer(on):
     assert on.call(loss, adapter) < before / 10
 
 
+def by_dot_general(rows, w, bias):
+    return jq.dot_general(rows, jq.dequantize(w), (((1,), (1,)), ((), ())), scheme="int8") + bias
+
+
 @pytest.mark.only("jax")
-def test_second_derivative_through_a_scan_is_right_or_refused(on):
-    """jax 0.12.1 keeps the rule that gives it, and 0.11 does not."""
-    x, w = on.put((data.floats((3, 2, 32), "float32"), data.operand((8, 32), "int8")))
+@pytest.mark.parametrize(
+    "layer",
+    [jq.linear, jax.checkpoint(jax.vmap(jq.linear, (0, None, None))), by_dot_general],
+    ids=["linear", "vmap", "dot_general"],
+)
+def test_second_derivative_through_a_scan(on, layer):
+    x, bias = data.floats((3, 2, 32), "float32"), data.floats((8,), "float32")
+    w = oracle.quantize_weight(data.floats((8, 32)), "int8")
+    wide, point, w = oracle.dequantize(w).astype(np.float64), on.put((x, bias)), on.put(w)
 
-    def second_derivative(layer):
-        def loss(x):
-            return jax.lax.scan(lambda _, rows: (None, layer(rows) ** 2), None, x)[1].sum()
+    def loss(x, bias):
+        return jax.lax.scan(lambda _, rows: (None, layer(rows, w, bias) ** 2 / 2), None, x)[1].sum()
 
-        return np.asarray(jax.jvp(jax.grad(loss), (x,), (jnp.ones_like(x),))[1])
+    in_x, in_bias = on.get(jax.jvp(jax.grad(loss, (0, 1)), point, point)[1])
+    assert relative_error(in_x, (x @ wide.T + bias) @ wide) < 1e-5
+    assert relative_error(in_bias, (x @ wide.T + bias).sum((0, 1))) < 1e-5
 
-    try:
-        got = second_derivative(lambda rows: jq.linear(rows, w))
-    except TypeError as error:
-        got = str(error)
-    if isinstance(got, str):
-        assert "no second derivative" in got
-    else:
-        assert relative_error(got, second_derivative(lambda rows: rows @ jq.dequantize(w).T)) < 1e-5
+
+@pytest.mark.only("jax")
+def test_gradient_outside_two_vmaps_over_inner_axes(on):
+    x, bias = data.floats((2, 3, 32), "float32"), data.floats((8, 4), "float32")
+    stack, g = data.operand((3, 8, 32), "int8"), data.floats((4, 3, 2, 8), "float32")
+    w = on.put(stack)
+    layers = jax.jit(jax.vmap(jax.vmap(jq.linear, (1, 0, None)), (None, None, 1)))
+    dx, dbias = gradients(on, lambda x, bias: layers(x, w, bias), (x, bias), g)
+    g = g.astype(np.float64)
+    assert_gradient(dx, x, np.einsum("belo,eok->lek", g, oracle.dequantize(stack)))
+    assert_gradient(dbias, bias, g.sum((1, 2)).T)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,62 +46,72 @@ ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
 ad.primitive_transposes[PRIMITIVES[WIDE_PRODUCT]] = _wide_transpose
 
 
-# In jax 0.10 and 0.11, differentiating a `scan` drops its custom rules, and a second derivative
-# would be zero. This primitive stays behind in the rule's place: it returns its first operand,
-# and refuses a derivative in the others.
-_GUARD = Primitive("jaxquant_gradient_guard")
+class _Layout(NamedTuple):
+    block_scaled: bool
+    unpacked: Shape | None
+    names: tuple[str, ...]  # of the operands, which start with "out"
+    # For each `vmap` around the call, outermost first, the axis that it maps of each operand.
+    mapped: tuple[tuple[int | None, ...], ...] = ()
 
 
-def _refuse_lost_rule(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "jaxquant's linear and dot_general have no second derivative through lax.scan: "
-        "unroll the loop in Python, or use jax 0.12.1 or later"
-    )
+# Returns `out`, with the derivative of `x @ b.T + bias`. It is no `custom_jvp`, because jax 0.10
+# and 0.11 drop those when they differentiate a `scan`, and a second derivative would be zero.
+_ATTACH = Primitive("jaxquant_straight_through")
 
 
-_GUARD.def_impl(lambda out, *others: out)
-_GUARD.def_abstract_eval(lambda out, *others: out)
-ad.primitive_jvps[_GUARD] = _refuse_lost_rule
-batching.primitive_batchers[_GUARD] = lambda arrays, axes: (_GUARD.bind(*arrays), axes[0])
-mlir.register_lowering(_GUARD, lambda ctx, out, *others: [out])
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _attach(
-    block_scaled: bool, unpacked: Shape | None, out: Array, x: Array, bias: Array, weight: Any
-) -> Array:
-    return _GUARD.bind(out, *(array for array in (x, bias) if isinstance(array, jax.core.Tracer)))
-
-
-def _attach_jvp(
-    block_scaled: bool, unpacked: Shape | None, primals: Any, tangents: Any
-) -> tuple[Array, Array]:
-    out, x, _, weight = primals
-    _, x_tangent, bias_tangent, _ = tangents  # whatever else has a tangent has refused already
-    aval = jax.typeof(out)
+def _tangent(layout: _Layout, primals: Sequence[Array], tangents: Sequence[Array | None]) -> Array:
+    """Of one example."""
+    arrays, moving = (dict(zip(layout.names, each, strict=True)) for each in (primals, tangents))
+    out = arrays["out"]
     terms: list[Array] = []
-    if not isinstance(x_tangent, SymbolicZero | None):
-        if unpacked:
-            weight = weight | {"b": from_panels(weight["b"], unpacked)}
-        options = WideOptions(out.dtype.name, block_scaled, weight["b"].shape[-1] - x.shape[-1])
-        terms += run(WIDE_PRODUCT, options, x=x_tangent, **weight)
-    if not isinstance(bias_tangent, SymbolicZero | None):
-        terms.append(bias_rows(bias_tangent, out).astype(out.dtype))
-    terms = [vary_alike(_shard_like(term, aval), out)[0] for term in terms]
-    tangent = functools.reduce(jnp.add, terms) if terms else tangents[0]
-    return _attach(block_scaled, unpacked, *primals), tangent
+    if (x := moving.get("x")) is not None:
+        b = from_panels(arrays["b"], layout.unpacked) if layout.unpacked else arrays["b"]
+        options = WideOptions(out.dtype.name, layout.block_scaled, b.shape[-1] - x.shape[-1])
+        weight = {"b": b, "b_scale": arrays["b_scale"], "index": arrays.get("index")}
+        terms += run(WIDE_PRODUCT, options, x=x, **weight)
+    if (bias := moving.get("bias")) is not None:
+        terms.append(bias_rows(bias, out).astype(out.dtype))
+    terms = [vary_alike(_shard_like(term, jax.typeof(out)), out)[0] for term in terms]
+    return functools.reduce(jnp.add, terms)
 
 
-_attach.defjvp(_attach_jvp, symbolic_zeros=True)
+def _attach_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, layout: _Layout) -> Any:
+    out = _ATTACH.bind(*primals, layout=layout)
+    moving = tuple(  # whatever else has a tangent has refused already
+        tangent if name in ("x", "bias") and not isinstance(tangent, ad.Zero) else None
+        for name, tangent in zip(layout.names, tangents, strict=True)
+    )
+    if all(tangent is None for tangent in moving):
+        return out, tangents[0]
+    tangent_of: Any = functools.partial(_tangent, layout)
+    for axes in reversed(layout.mapped):
+        tangent_of = jax.vmap(tangent_of, (axes, axes), axes[0])
+    return out, tangent_of(tuple(primals), moving)
+
+
+def _attach_batch(arrays: Sequence[Array], axes: Sequence[int | None], *, layout: _Layout) -> Any:
+    layout = layout._replace(mapped=(tuple(axes), *layout.mapped))
+    return _ATTACH.bind(*arrays, layout=layout), axes[0]  # `out` was made from all the others
+
+
+_ATTACH.def_impl(lambda out, *others, layout: out)
+_ATTACH.def_abstract_eval(lambda out, *others, layout: out)
+ad.primitive_jvps[_ATTACH] = _attach_jvp
+batching.primitive_batchers[_ATTACH] = _attach_batch
+mlir.register_lowering(_ATTACH, lambda ctx, out, *others, layout: [out])
 
 
 def straight_through(
     out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
 ) -> Array:
-    if not any(isinstance(array, jax.core.Tracer) for array in (x, bias)):
+    arrays = {name: a for name, a in (("x", x), ("bias", bias)) if isinstance(a, jax.core.Tracer)}
+    if not arrays:
         return out
-    arrays = {"b": weight.values, "b_scale": weight.scale, "index": weight.layer}
-    return _attach(weight.block_scaled, weight.unpacked, out, x, bias, arrays)
+    if "x" in arrays:
+        arrays |= {"b": weight.values, "b_scale": weight.scale}
+        arrays |= {} if weight.layer is None else {"index": weight.layer}
+    layout = _Layout(weight.block_scaled, weight.unpacked, ("out", *arrays))
+    return _ATTACH.bind(out, *arrays.values(), layout=layout)
 
 
 def unless_differentiated(
