@@ -241,3 +241,21 @@ def test_update_takes_only_the_state_of_the_same_scheme(saved, loaded):
     else:
         with pytest.raises(ValueError, match=f"but a kernel in {loaded} holds"):
             nnx.update(layer, nnx.state(source))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda kernel: kernel.get_value(),
+        lambda kernel: kernel.T,
+        lambda kernel: kernel.astype("bfloat16").reshape(kernel.size // kernel.ndim, -1),
+        lambda kernel: jnp.ones((2, 8)) @ kernel,
+        lambda kernel: 1 - 2 * kernel + (-kernel) / 4,
+        lambda kernel: kernel * kernel,
+        np.asarray,
+    ],
+)
+def test_a_kernel_reads_like_the_float_variable(read):
+    kernel = jqf.QuantizedLinear(8, 4, scheme="int8", rngs=nnx.Rngs(0)).kernel
+    np.testing.assert_array_equal(read(kernel), read(nnx.Param(kernel[...])))
+    assert not hasattr(kernel, "set_value")

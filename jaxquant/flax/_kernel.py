@@ -21,6 +21,7 @@ _NAMES = {
     "fp8": ("fp8", "channel_scale"),
     "fp8-block": ("fp8", "block_scale"),
 }
+_ARRAY_ATTRIBUTES = {name for name in dir(jax.Array) if not name.startswith("_")}
 
 
 class QuantizedVariable(nnx.Variable[Any]):
@@ -72,7 +73,8 @@ def _pick(sharding: Any, axes: Sequence[int | None]) -> Any:
 class QuantizedKernel(nnx.Module):
     """The `kernel` of a quantised layer. `quantize_model` and the layers make these.
 
-    Indexing it, as in `layer.kernel[...]`, gives a float copy in the float kernel's layout.
+    It can be read as the float kernel's variable could, as in `kernel[...]`, `kernel.T` or
+    `2 * kernel`. Each read makes a float copy, in the float kernel's layout.
     """
 
     def __init__(self, kernel: nnx.Variable[Any], scheme: str, axes: Axes) -> None:
@@ -135,11 +137,44 @@ class QuantizedKernel(nnx.Module):
         floats = jq.dequantize(self.quantized, self.dtype).reshape(shape)
         return floats.transpose(np.argsort(self._axes.order(len(shape))).tolist())
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def get_value(self) -> Array:
+        return self.value
+
     def __getitem__(self, index: Any) -> Array:
         return self.value[index]
 
     def __jax_array__(self) -> Array:
         return self.value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.value, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _ARRAY_ATTRIBUTES:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.value, name)
+
+
+def _forward_operator(name: str) -> None:
+    def operator(kernel: QuantizedKernel, *other: Any) -> Array:
+        return getattr(kernel.value, name)(*other)
+
+    setattr(QuantizedKernel, name, operator)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
+    _forward_operator(f"__{_name}__")
+    _forward_operator(f"__r{_name}__")
+_forward_operator("__neg__")
+_forward_operator("__abs__")
 
 
 def multiply(
