@@ -303,3 +303,19 @@ def test_generate_escapes_what_the_output_cannot_encode(tokenizer, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
     assert _cli.main(["generate", "model", "--prompt", "hi", "--max-tokens", "1"]) == 0
     assert written.getvalue() == b"\\xe9\n"
+
+
+def test_a_template_may_mark_the_assistants_text(tokenizer, tmp_path):
+    template = "a{% generation %}\n{{ messages[0].content }}{% endgeneration %}c"
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    assert tokenizer.decode(Tokenizer(Source("model"), 258).encode_chat("b")) == "abc"
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "config.json", "1.safetensors", "model.safetensors.index.json"]
+)
+def test_convert_names_a_dangling_link_in_the_source(name, run, tmp_path):
+    (tmp_path / "model" / name).unlink()
+    (tmp_path / "model" / name).symlink_to("absent")
+    assert run("convert model out --scheme int8", 2).err.startswith(f"jaxquant: model/{name}: ")
+    assert os.listdir() == ["model"]

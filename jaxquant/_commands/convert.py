@@ -3,7 +3,6 @@
 import argparse
 import codecs
 import contextlib
-import shutil
 import signal
 import sys
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from jaxquant._groups import BLOCK
 from jaxquant._types import Array
 from jaxquant._weights import SCHEMES
 from jaxquant.checkpoint._reader import Reader
-from jaxquant.checkpoint._source import CONFIG, TEXT_FILES, Source, read_text
+from jaxquant.checkpoint._source import CONFIG, TEXT_FILES, CheckpointError, Source, read_text
 from jaxquant.checkpoint._writer import new_folder, quantization_config, write_json, write_shards
 from jaxquant.llama._loading import open_llama
 
@@ -43,10 +42,13 @@ def _layers(reader: Reader, scheme: str) -> Iterator[dict[str, Array]]:
 
 def _copy_without_mark(path: Path, copy: Path) -> None:
     """Other readers fail on a byte-order mark, or put it in the prompt."""
-    shutil.copyfile(path, copy)
+    try:
+        data = path.read_bytes()
+    except OSError as error:  # which would otherwise be taken for a fault of OUT
+        raise CheckpointError(path, error.strerror) from error
     marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-    if path.suffix != ".model" and copy.read_bytes().startswith(marks):
-        copy.write_bytes(read_text(path).encode())
+    is_marked = path.suffix != ".model" and data.startswith(marks)
+    copy.write_bytes(read_text(path).encode() if is_marked else data)
 
 
 @contextlib.contextmanager

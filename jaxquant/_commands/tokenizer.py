@@ -1,33 +1,14 @@
 """A model's tokenizer, chat template and stop tokens."""
 
-import datetime
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from jaxquant._extras import require
 from jaxquant.checkpoint._source import CheckpointError, Source, read_json, read_text
 
 _SETTINGS = "tokenizer_config.json"
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _render(template: str, variables: dict[str, Any]) -> str:
-    # A template comes with the model, so it is not trusted to run outside a sandbox.
-    environment = require("jinja2.sandbox", "models").ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
-    environment.globals.update(
-        raise_exception=_raise_exception, strftime_now=datetime.datetime.now().strftime
-    )
-    return str(environment.from_string(template).render(variables))
 
 
 class Tokenizer:
@@ -63,8 +44,10 @@ class Tokenizer:
             "documents": None,
         }
         require("jinja2", "models")
+        from jaxquant._commands import chat_template
+
         try:
-            text = _render(template, variables)
+            text = chat_template.render(template, variables)
         except Exception as error:  # a template can raise anything
             cause = f"the chat template failed ({error}); --raw does without it"
             raise CheckpointError(path, cause) from error
