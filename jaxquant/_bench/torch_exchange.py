@@ -6,20 +6,15 @@ import jax
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from jaxquant._types import Array
+from jaxquant._frameworks import torch_exchange
 
 
 def to_torch(tree: Any) -> Any:
     return jax.tree.map(from_dlpack, tree)
 
 
-def _to_jax(tensor: torch.Tensor) -> Array:
-    # An axis of size 1 may have any stride, which JAX would read as another layout.
-    return jax.dlpack.from_dlpack(tensor.reshape(-1).view(tensor.shape))
-
-
 def to_jax(tree: Any) -> Any:
-    return jax.tree.map(_to_jax, tree)
+    return jax.tree.map(torch_exchange.to_jax, tree)
 
 
 def random_like(spec: Any, gpu: bool) -> torch.Tensor:

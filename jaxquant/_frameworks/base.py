@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from jaxquant._groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
 from jaxquant._ops.operation import Operation
 from jaxquant._types import Array, Shape
 
@@ -25,6 +26,11 @@ class FrozenWeight(NamedTuple):
     layer: Array | None  # its index in a stack
     block_scaled: bool
     unpacked: Shape | None = None  # N and K, if `values` are in panels
+
+
+def weight_group(block_scaled: bool, scale: Array) -> Group:
+    """Of one matrix of a `FrozenWeight`, whose scale this is."""
+    return WEIGHT_BLOCK if block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
 
 
 class Framework(Protocol):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._frameworks.base import weight_group
 from jaxquant._frameworks.jax_call import Results, Run
 from jaxquant._frameworks.jax_numpy import pick
-from jaxquant._groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK
 from jaxquant._ops.operation import Operation, Outputs, Spec
 from jaxquant._ops.quantize import DEQUANTIZE, DequantizeOptions
 from jaxquant._types import Array
@@ -45,7 +45,7 @@ def wide_product(
     run: Run, options: WideOptions, x: Array, b: Array, b_scale: Array, index: Array = None
 ) -> Results:
     b, b_scale = pick(b, index)[:, : b.shape[-1] - options.padding], pick(b_scale, index)
-    group = WEIGHT_BLOCK if options.block_scaled else PER_TENSOR if len(b_scale) == 1 else PER_ROW
+    group = weight_group(options.block_scaled, b_scale)
     dtype = options.out_dtype if x.dtype == options.out_dtype else "float32"
     wide: Array
     (wide,) = run(DEQUANTIZE, DequantizeOptions(dtype, *group), values=b, scale=b_scale)

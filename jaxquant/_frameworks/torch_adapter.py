@@ -23,6 +23,7 @@ class Torch(Framework):
         self, operation: Operation, options: Any, **inputs: Array | None
     ) -> tuple[Array | None, ...]:
         slots = [inputs.get(name) for name in operation.inputs]
+        # The operator applies the rule too, but torch.compile would wrap its errors.
         specs = torch_bridge.apply_rule(operation, options, slots).results
         torch_gradients.refuse_tangents(*slots)
         results = iter(OPERATORS[operation](*slots, *options))
@@ -68,9 +69,8 @@ class Torch(Framework):
         return array.permute(*axes)
 
     def pad(self, array: Array, shape: Shape) -> Array:
-        if (
-            array.dtype == torch.float8_e4m3fn and not array.requires_grad
-        ):  # Inductor cannot mask fp8
+        # Inductor cannot mask fp8.
+        if array.dtype == torch.float8_e4m3fn and not array.requires_grad:
             return self.pad(array.view(torch.int8), shape).view(array.dtype)
         padded = array.new_zeros(shape)
         padded[tuple(slice(size) for size in array.shape)] = array
@@ -89,8 +89,7 @@ class Torch(Framework):
     def float_linear(
         self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
     ) -> Array:
-        if index is not None:
-            w = w.index_select(0, index.clamp(0, len(w) - 1).reshape(1))[0]
+        w = torch_bridge.pick(w, index)
         dtype = getattr(torch, out_dtype)
         if any(t is not None and t.dtype != dtype for t in (x, w, bias)):
             x, w, bias = x.float(), w.float(), None if bias is None else bias.float()

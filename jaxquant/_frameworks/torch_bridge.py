@@ -50,6 +50,13 @@ def is_column_major(tensor: torch.Tensor) -> bool:
     return tensor.ndim == 2 and tensor.stride(0) == 1 and not tensor.is_contiguous()
 
 
+def pick(stack: torch.Tensor, index: torch.Tensor | None) -> torch.Tensor:
+    """A copy of the matrix that a kernel would read with this index."""
+    if index is None:
+        return stack
+    return stack.index_select(0, index.clamp(0, stack.shape[0] - 1).reshape(1))[0]
+
+
 def _feeds_tensor_cores(codes: torch.Tensor) -> bool:
     if codes.is_cpu or codes.shape[-1] % ALIGNMENT:  # an odd K is aligned natively, in scratch
         return True

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from jaxquant._frameworks.base import FrozenWeight
+from jaxquant._frameworks.base import FrozenWeight, weight_group
+from jaxquant._frameworks.torch_bridge import pick
 from jaxquant._frameworks.torch_operators import OPERATORS
-from jaxquant._groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK
 from jaxquant._ops.quantize import DEQUANTIZE
 from jaxquant._panels import from_panels
 from jaxquant._types import Shape, dtype_name
@@ -31,20 +31,12 @@ def refuse_tangents(*tensors: Tensor | None) -> None:
         raise TypeError("jaxquant has no forward-mode gradients in torch: use backward")
 
 
-def _pick(table: Tensor, index: Tensor | None) -> Tensor:
-    if index is None:
-        return table
-    return table.index_select(0, index.clamp(0, table.shape[0] - 1).reshape(1))[0]
-
-
 def _widen(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
-    values, scale = _pick(weight.values, weight.layer), _pick(weight.scale, weight.layer)
+    values, scale = pick(weight.values, weight.layer), pick(weight.scale, weight.layer)
     if weight.unpacked:
         values = from_panels(values, weight.unpacked)
-    group = WEIGHT_BLOCK if weight.block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
-    wide: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, dtype_name(dtype), *group)[
-        0
-    ]
+    options = dtype_name(dtype), *weight_group(weight.block_scaled, scale)
+    wide: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, *options)[0]
     return wide
 
 

@@ -1,13 +1,12 @@
 """Quantisation into tensors that the caller owns."""
 
-import itertools
 import math
 
 import torch
 
 from jaxquant._frameworks import framework_of, torch_bridge
 from jaxquant._frameworks.base import NO_GRADIENT_MESSAGE
-from jaxquant._frameworks.torch_overlap import overlap, overlaps_itself
+from jaxquant._frameworks.torch_overlap import check_own_memory
 from jaxquant._ops.operation import Spec, check_shape, spec_of
 from jaxquant._ops.quantize import QUANTIZE
 from jaxquant._quantize import Request
@@ -52,19 +51,10 @@ class InPlaceCall:
                 )
 
     def _check_overlap(self) -> None:
+        others = self._reads | self._writes
         for name, tensor in self._writes.items():
-            if overlaps_itself(tensor):
-                raise ValueError(
-                    f"{name} overlaps itself (shape {tuple(tensor.shape)}, strides "
-                    f"{tensor.stride()}): each element needs memory of its own"
-                )
-        pairs = itertools.chain(
-            itertools.product(self._writes.items(), self._reads.items()),
-            itertools.combinations(self._writes.items(), 2),
-        )
-        for (name, tensor), (other_name, other) in pairs:
-            if overlap(tensor, other):
-                raise ValueError(f"{name} overlaps {other_name}: give it memory of its own")
+            del others[name]
+            check_own_memory(name, tensor, others)
 
     def run(self) -> None:
         self._check_overlap()

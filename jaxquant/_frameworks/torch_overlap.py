@@ -1,6 +1,7 @@
 """Exact tests for tensors that share memory. Views that only interleave do not."""
 
 import types
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -40,12 +41,18 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return overlap(tensor[0], tensor[1:]) or overlaps_itself(tensor[0])
 
 
+def check_own_memory(name: str, out: torch.Tensor, others: Mapping[str, object]) -> None:
+    if overlaps_itself(out):
+        raise ValueError(
+            f"{name} overlaps itself (shape {tuple(out.shape)}, strides {out.stride()}): each "
+            "element needs memory of its own"
+        )
+    for other_name, other in others.items():
+        if isinstance(other, torch.Tensor) and overlap(out, other):
+            raise ValueError(f"{name} overlaps {other_name}: give it memory of its own")
+
+
 def refuse_overlaps(name: str, out: torch.Tensor, **inputs: object) -> None:
     """Tensors have no addresses while they are traced, and then nothing is checked."""
-    if torch.compiler.is_compiling() or out.is_meta or is_fake(out):
-        return
-    if overlaps_itself(out):
-        raise ValueError(f"{name} overlaps itself: pass a tensor whose elements are all distinct")
-    for input_name, tensor in inputs.items():
-        if isinstance(tensor, torch.Tensor) and overlap(out, tensor):
-            raise ValueError(f"{name} overlaps {input_name}: pass a separate tensor")
+    if not (torch.compiler.is_compiling() or out.is_meta or is_fake(out)):
+        check_own_memory(name, out, inputs)
