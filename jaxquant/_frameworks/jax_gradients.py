@@ -59,8 +59,8 @@ class _Layout(NamedTuple):
 _ATTACH = Primitive("jaxquant_straight_through")
 
 
-def _tangent(layout: _Layout, primals: Sequence[Array], tangents: Sequence[Array | None]) -> Array:
-    """Of one example."""
+def _tangent(layout: _Layout, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
+    """Of one example. A tangent that is zero is `None`."""
     arrays, moving = (dict(zip(layout.names, each, strict=True)) for each in (primals, tangents))
     out = arrays["out"]
     terms: list[Array] = []
