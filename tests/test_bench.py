@@ -201,3 +201,13 @@ def test_the_gpu_suites_have_a_peer_for_every_target():
     assert len({case.name for case in cases}) == len(cases)
     for case in cases:
         assert {target.peer for target in case.targets} <= {peer.name for peer in case.peers}
+
+
+def test_one_run_has_every_gpu_suite_with_the_wall_clock_first(monkeypatch):
+    monkeypatch.setattr(command, "_rows", lambda setting, suite, cases: cases)
+    setting = Setting(gpu=True, torch=False)
+    cases = cases_of(SUITES, setting)
+    measured = list(command._measure(setting, cases))
+    assert sorted(case.name for case in measured) == sorted(case.name for case in cases)
+    order = list(dict.fromkeys(case.suite for case in measured))
+    assert order == ["overhead", "decoder", "quantize", "matmul", "linear"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from jaxquant._bench import cpu_suite, decoder_runner, decoder_suite, machine, record, report
-from jaxquant._bench.cases import Case, Setting
+from jaxquant._bench.cases import Case, Contestant, Setting, Stopwatch
 from jaxquant._bench.cpu_runner import CpuRunner
 from jaxquant._bench.results import Failure, Row, make_row, standings
 from jaxquant._bench.runner import Runner, describe_error
@@ -47,9 +47,12 @@ def _rows(setting: Setting, suite: str | None, cases: Sequence[Case]) -> Iterato
 
 
 def _measure(setting: Setting, cases: Sequence[Case]) -> Iterator[list[Row]]:
-    yield from _rows(setting, None, [case for case in cases if case.suite not in _OWN_RUNNERS])
+    """The wall clock goes first: a profiler that has once run may slow every later launch."""
+    shared = [case for case in cases if case.suite not in _OWN_RUNNERS]
+    yield from _rows(setting, None, [case for case in shared if isinstance(case.ours, Stopwatch)])
     for suite in _OWN_RUNNERS:
         yield from _rows(setting, suite, [case for case in cases if case.suite == suite])
+    yield from _rows(setting, None, [case for case in shared if isinstance(case.ours, Contestant)])
 
 
 def run(
