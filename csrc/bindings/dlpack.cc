@@ -37,13 +37,18 @@ const Operation& find_operation(std::string_view name) {
 Options to_options(const nb::dict& values) {
   Options options;
   for (const auto [key, value] : values) {
-    const auto name = nb::cast<std::string_view>(key);
-    if (nb::isinstance<nb::str>(value)) {
-      options.add(name, nb::cast<std::string_view>(value));
-    } else if (nb::isinstance<nb::float_>(value)) {
-      options.add(name, nb::cast<double>(value));
+    std::string_view name, text;
+    int64_t integer;
+    double real;
+    if (!nb::try_cast(key, name)) throw nb::type_error("an option's name is no string");
+    if (nb::try_cast(value, text)) {
+      options.add(name, text);
+    } else if (nb::isinstance<nb::float_>(value) && nb::try_cast(value, real)) {
+      options.add(name, real);
+    } else if (nb::try_cast(value, integer)) {
+      options.add(name, integer);
     } else {
-      options.add(name, nb::cast<int64_t>(value));
+      throw nb::type_error("an option is no string, float or 64-bit integer");
     }
   }
   return options;

@@ -70,7 +70,7 @@ Status to_call(const Operation& operation, ffi::RemainingArgs inputs, ffi::Remai
 ffi::Error handle(const Operation& operation, const Backend& backend, ffi::RemainingArgs inputs,
                   ffi::RemainingRets results, ffi::Dictionary attributes) {
   Call call;
-  Status status = to_call(operation, inputs, results, attributes, call);
+  Status status = with_name(operation, to_call(operation, inputs, results, attributes, call));
   if (status.ok()) status = run(operation, call, backend);
   if (status.ok()) return ffi::Error::Success();
   return status.code == Status::kInvalid ? ffi::Error::InvalidArgument(status.message)

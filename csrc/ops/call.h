@@ -12,6 +12,12 @@
 
 namespace jq {
 
+// An empty array's other axes may have a product that does not fit. Every check refuses this one.
+inline int64_t saturating_product(int64_t a, int64_t b) {
+  int64_t product;
+  return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
+}
+
 // A borrowed array of any rank. `strides` counts elements, and is null for row-major order.
 struct Array {
   void* data;
@@ -32,7 +38,7 @@ struct Array {
  private:
   int64_t size_without_last(int axes) const {
     int64_t size = 1;
-    for (int axis = 0; axis < rank() - axes; ++axis) size *= shape[axis];
+    for (int axis = 0; axis < rank() - axes; ++axis) size = saturating_product(size, shape[axis]);
     return size;
   }
 };

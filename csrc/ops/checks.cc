@@ -60,6 +60,13 @@ Status as_matrix(const char* name, const Operand& operand, DTypes dtypes, int64_
   return {};
 }
 
+Status as_output(const char* name, const Operand& operand, DTypes dtypes, int64_t rows,
+                 int64_t columns, Matrix& matrix) {
+  JQ_TRY(as_matrix(name, operand, dtypes, rows, columns, matrix));
+  JQ_REQUIRE(matrix.stride >= columns, "the rows of " + std::string(name) + " overlap");
+  return {};
+}
+
 Status check_dense(const char* name, const Operand& operand, DTypes dtypes, int64_t size) {
   JQ_TRY(check_type(name, operand, dtypes));
   JQ_REQUIRE(operand->size() == size,
@@ -95,19 +102,23 @@ Status as_grouping(const Options& options, const Array& codes, const Operand& sc
               .group_columns = group_size(codes.columns(), tile_columns),
               .groups_down = group_count(matrix_rows, tile_rows),
               .groups_across = group_count(codes.columns(), tile_columns)};
-  grouping.count = matrices * grouping.groups_down * grouping.groups_across;
+  grouping.count = saturating_product(matrices * grouping.groups_down, grouping.groups_across);
   JQ_REQUIRE(matrices * matrix_rows == codes.rows() && scale->size() == grouping.count,
              "scale must have one entry for each group");
   return {};
 }
 
-Status as_stack(const Operand& index, const Array& codes, StackIndex& stack, int64_t& rows) {
-  rows = index ? codes.size_from_end(1) : codes.rows();
+Status as_index(const Operand& index, int64_t matrices, StackIndex& stack) {
   if (!index) return {};
   JQ_TRY(check_dense("index", index, {DType::kInt32, DType::kInt64}, 1));
-  stack = {index->data, index->dtype, codes.matrices()};
-  JQ_REQUIRE(stack.size > 0, "index has no matrix to pick: the stack is empty");
+  JQ_REQUIRE(matrices > 0, "index has no matrix to pick: the stack is empty");
+  stack = {index->data, index->dtype, matrices};
   return {};
+}
+
+Status as_stack(const Operand& index, const Array& codes, StackIndex& stack, int64_t& rows) {
+  rows = index ? codes.size_from_end(1) : codes.rows();
+  return as_index(index, codes.matrices(), stack);
 }
 
 }  // namespace jq

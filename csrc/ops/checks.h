@@ -22,6 +22,10 @@ Status as_matrix(const char* name, const Operand& operand, DTypes dtypes, Matrix
 Status as_matrix(const char* name, const Operand& operand, DTypes dtypes, int64_t rows,
                  int64_t columns, Matrix& matrix);
 
+// The same, for an operand that is written.
+Status as_output(const char* name, const Operand& operand, DTypes dtypes, int64_t rows,
+                 int64_t columns, Matrix& matrix);
+
 Status check_dense(const char* name, const Operand& operand, DTypes dtypes, int64_t size);
 
 // Points at a contiguous operand of `size` elements, or at nothing if it is absent.
@@ -41,6 +45,8 @@ Status as_optional_vector(const char* name, const Operand& operand, int64_t size
 // Reads the options `group_rows` and `group_columns`, which `scale` must fit.
 Status as_grouping(const Options& options, const Array& codes, const Operand& scale,
                    Grouping& grouping);
+
+Status as_index(const Operand& index, int64_t matrices, StackIndex& stack);
 
 // Without `index`, all the rows of `codes` are one matrix.
 Status as_stack(const Operand& index, const Array& codes, StackIndex& stack, int64_t& rows);

@@ -6,6 +6,9 @@
 namespace jq {
 namespace {
 
+// `QuantizeOptions` has the same default. Stored programs call `linear` with no such option.
+constexpr float kAmaxFloor = 1e-10f;
+
 struct Operands {
   Operand a_scale, a_zero_point, b, b_scale, b_sums, bias, index, out, b_scratch;
 };
@@ -37,6 +40,22 @@ Status as_scratch(const char* name, const Operand& operand, int64_t rows, const 
   return {};
 }
 
+// The first operand sets M and K.
+Status read_first(const char* name, const Operand& operand, DTypes dtypes, Matrix& matrix,
+                  MatmulParams& p) {
+  JQ_TRY(as_matrix(name, operand, dtypes, matrix));
+  p.m = operand->rows();
+  p.k = operand->columns();
+  return {};
+}
+
+// Float activations are quantised into `codes`, which become the product's `a`, and `scale`.
+Status read_room_for_codes(const Operand& codes, const Operand& scale, DTypes dtypes,
+                           int64_t columns, MatmulParams& p) {
+  JQ_REQUIRE(scale && scale->rows() == p.m, "a_scale must have a row for each row of codes");
+  return as_output("codes", codes, dtypes, p.m, columns, p.a);
+}
+
 Status read_rows(const Operands& in, MatmulParams& p) {
   JQ_TRY(as_matrix("b", in.b, {p.a.dtype}, p.b));
   JQ_REQUIRE(in.b->columns() >= p.k, "the rows of b are shorter than those of a");
@@ -50,16 +69,11 @@ Status read_panels(const Operands& in, const Options& options, MatmulParams& p) 
   JQ_TRY(options.read("n", p.n));
   JQ_REQUIRE(0 <= p.n && p.n <= kMaxExtent, "N is out of range");
   const int64_t depth = round_up<int64_t>(p.k, kPanelDepthMultiple);
-  const int64_t matrices = in.index ? in.b->size_from_end(3) : 1;
-  JQ_REQUIRE(matrices > 0, "index has no matrix to pick: the stack is empty");
+  JQ_TRY(as_index(in.index, in.b->size_from_end(3), p.stack));
   p.b_matrix_stride = round_up<int64_t>(p.n, kPanelWidth) * depth;
-  JQ_REQUIRE(in.b->size() / matrices == p.b_matrix_stride, "b was packed for another N or K");
-  JQ_TRY(check_dense("b", in.b, {in.b->dtype}, matrices * p.b_matrix_stride));
+  JQ_REQUIRE(in.b->size() / p.stack.size == p.b_matrix_stride, "b was packed for another N or K");
   p.b = {in.b->data, depth, in.b->dtype};
-  if (!in.index) return {};
-  JQ_TRY(check_dense("index", in.index, {DType::kInt32, DType::kInt64}, 1));
-  p.stack = {in.index->data, in.index->dtype, matrices};
-  return {};
+  return check_dense("b", in.b, {in.b->dtype}, p.stack.size * p.b_matrix_stride);
 }
 
 Status read_scales(const Operands& in, const Options& options, MatmulParams& p) {
@@ -83,7 +97,7 @@ Status read_scales(const Operands& in, const Options& options, MatmulParams& p) 
 
 Status read_bias_and_out(const Operands& in, MatmulParams& p) {
   JQ_TRY(as_optional_vector("bias", in.bias, p.n, p.bias));
-  return as_matrix("out", in.out, kFloats, p.m, p.n, p.out);
+  return as_output("out", in.out, kFloats, p.m, p.n, p.out);
 }
 
 // Fills in the rest of `p`, whose `a`, `m` and `k` are set.
@@ -108,7 +122,7 @@ QuantizeParams activation_quantizer(Matrix x, const MatmulParams& p) {
           .columns = p.k,
           .grouping = {p.m, 1, group_columns, p.m, groups_across, p.m * groups_across},
           .x = x,
-          .bounds = {1e-10f, INFINITY},
+          .bounds = {kAmaxFloor, INFINITY},
           .codes = p.a,
           .scale = const_cast<float*>(p.a_scale.data)};
 }
@@ -123,9 +137,7 @@ Status scaled_matmul(const Call& call, const Backend& backend) {
   MatmulParams p{};
   std::string_view plan;
   JQ_TRY(call.options.read("plan", plan));
-  JQ_TRY(as_matrix("a", a, kCodes, p.a));
-  p.m = a->rows();
-  p.k = a->columns();
+  JQ_TRY(read_first("a", a, kCodes, p.a, p));
   JQ_TRY(as_scratch("a_scratch", a_scratch, p.m, p, p.a_scratch));
   JQ_TRY(read_product(in, call.options, p));
   return p.m && p.n ? backend.matmul(p, plan) : Status{};
@@ -147,12 +159,10 @@ Status linear(const Call& call, const Backend& backend) {
   Matrix activations;
   std::string_view plan;
   JQ_TRY(call.options.read("plan", plan));
-  JQ_TRY(as_matrix("x", x, kFloats, activations));
-  p.m = x->rows();
-  p.k = x->columns();
-  JQ_TRY(as_matrix("codes", codes, kCodes, p.m, round_up<int64_t>(p.k, kOperandAlignment), p.a));
+  JQ_TRY(read_first("x", x, kFloats, activations, p));
+  const int64_t aligned_k = round_up<int64_t>(p.k, kOperandAlignment);
+  JQ_TRY(read_room_for_codes(codes, in.a_scale, kCodes, aligned_k, p));
   JQ_TRY(read_product(in, call.options, p));
-  JQ_REQUIRE(in.a_scale->rows() == p.m, "a_scale must have a row for each row of x");
   if (!p.m || !p.n) return {};
 
   const QuantizeParams quantizer = activation_quantizer(activations, p);
@@ -168,7 +178,7 @@ Status panel_matmul(const Call& call, const Backend& backend) {
   Operands in = {o[1], o[2], o[3], o[4], o[5], o[6], o[7], o[8]};
 
   MatmulParams p{};
-  Matrix given;
+  Matrix activations;
   int64_t cache_size;
   JQ_TRY(call.options.read("cache_size", cache_size));
   JQ_REQUIRE(cache_size > 0, "cache_size must be positive");
@@ -177,16 +187,12 @@ Status panel_matmul(const Call& call, const Backend& backend) {
   const bool scaled = weight == DType::kInt8 || weight == DType::kFp8;
   if (!scaled) JQ_TRY(check_dense("b", in.b, kFloats, in.b->size()));
   const bool quantises = scaled && !in.a_scale;
-  JQ_TRY(scaled && !quantises ? as_matrix("a", a, {weight}, given)
-                              : as_matrix("a", a, kFloats, given));
-  p.a = given;
-  p.m = a->rows();
-  p.k = a->columns();
   if (quantises) {
-    JQ_TRY(as_matrix("codes", codes, {weight}, p.m, p.k, p.a));
-    JQ_REQUIRE(codes_scale && codes_scale->rows() == p.m,
-               "the scale must have a row for each of a");
     in.a_scale = codes_scale;
+    JQ_TRY(read_first("a", a, kFloats, activations, p));
+    JQ_TRY(read_room_for_codes(codes, in.a_scale, {weight}, p.k, p));
+  } else {
+    JQ_TRY(scaled ? read_first("a", a, {weight}, p.a, p) : read_first("a", a, kFloats, p.a, p));
   }
   JQ_TRY(read_panels(in, call.options, p));
   if (scaled) JQ_TRY(read_scales(in, call.options, p));
@@ -194,7 +200,7 @@ Status panel_matmul(const Call& call, const Backend& backend) {
   if (!p.m || !p.n) return {};
 
   if (quantises) {
-    const QuantizeParams quantizer = activation_quantizer(given, p);
+    const QuantizeParams quantizer = activation_quantizer(activations, p);
     if (quantizer.grouping.count) JQ_TRY(backend.quantize(quantizer));
   }
   return backend.panel_matmul(p, cache_size);

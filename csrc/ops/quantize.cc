@@ -66,7 +66,7 @@ Status read_producer(const Operands& in, QuantizeParams& p) {
     JQ_TRY(as_optional_vector("weight", in.weight, p.columns, p.weight));
   }
   if (p.producer == Producer::kAddRmsNorm) {
-    JQ_TRY(as_matrix("sum", in.sum, {p.x.dtype}, p.rows, p.columns, p.sum));
+    JQ_TRY(as_output("sum", in.sum, {p.x.dtype}, p.rows, p.columns, p.sum));
   }
   return {};
 }
@@ -106,12 +106,15 @@ Status quantize(const Call& call, const Backend& backend) {
 
   QuantizeParams p{};
   JQ_TRY(read_options(call.options, p));
-  JQ_TRY(as_matrix("codes", in.codes, {is_fp8(p.rule) ? DType::kFp8 : DType::kInt8}, p.codes));
+  JQ_REQUIRE(in.codes, "codes is missing");
   p.rows = in.codes->rows();
   p.columns = in.codes->columns();
+  const DType dtype = is_fp8(p.rule) ? DType::kFp8 : DType::kInt8;
+  JQ_TRY(as_output("codes", in.codes, {dtype}, p.rows, p.columns, p.codes));
   JQ_TRY(read_producer(in, p));
   JQ_TRY(read_scales(in, call.options, p));
   if (p.transposed) JQ_TRY(check_transposed(p));
+  if (!p.rows || !p.columns) p.rows = p.columns = 0;  // only the scales are left to do
   return p.grouping.count ? backend.quantize(p) : Status{};
 }
 
@@ -123,7 +126,7 @@ Status dequantize(const Call& call, const Backend& backend) {
   JQ_TRY(as_matrix("codes", codes, kCodes, p.codes));
   p.rows = codes->rows();
   p.columns = codes->columns();
-  JQ_TRY(as_matrix("out", out, kFloats, p.rows, p.columns, p.out));
+  JQ_TRY(as_output("out", out, kFloats, p.rows, p.columns, p.out));
   JQ_TRY(as_grouping(call.options, *codes, scale, p.grouping));
   JQ_TRY(as_optional_pointer("scale", scale, p.grouping.count, p.scale));
   JQ_TRY(as_optional_pointer("zero_point", zero_point, p.grouping.count, p.zero_point));

@@ -28,7 +28,7 @@ Status transpose(const Call& call, const Backend& backend) {
   JQ_TRY(as_matrix("codes", codes, kCodes, p.codes));
   p.rows = codes->rows();
   p.columns = codes->columns();
-  JQ_TRY(as_matrix("out", out, {p.codes.dtype}, p.columns, p.rows, p.out));
+  JQ_TRY(as_output("out", out, {p.codes.dtype}, p.columns, p.rows, p.out));
   return p.rows && p.columns ? backend.transpose(p) : Status{};
 }
 
