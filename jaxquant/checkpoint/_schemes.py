@@ -1,14 +1,14 @@
 """What a `quantization_config` says about each layer."""
 
 import json
-import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
 from jaxquant._types import FP8, INT8
+from jaxquant.checkpoint._patterns import LINEAR, Matcher, compile_pattern
 from jaxquant.checkpoint._source import CheckpointError, Source
 
-_LINEAR = "Linear"
 _FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _FEATURES = {
     "kv_cache_scheme": "a quantised KV cache",
@@ -26,41 +26,43 @@ class Scheme(NamedTuple):
     symmetric: bool = True
 
 
-class Rules(NamedTuple):
+class Rules:
     """Targets and ignored layers are layer names, `re:` patterns or class names."""
 
-    targets: dict[str, Scheme]
-    ignore: list[str]
-    lists_every_float_layer: bool = True
+    def __init__(
+        self,
+        config_path: Path,
+        targets: dict[str, Scheme],
+        ignore: list[str],
+        *,
+        lists_every_float_layer: bool = True,
+    ) -> None:
+        self.targets = targets
+        self.lists_every_float_layer = lists_every_float_layer
+        self._targeted, self._ignored = Matcher(config_path, targets), Matcher(config_path, ignore)
 
     def scheme_of(self, layer: str) -> Scheme | None:
-        """The scheme of a linear layer. A name comes before a pattern, and that before a class."""
-        if any(_matches(target, layer) for target in self.ignore):
+        """The scheme of a linear layer."""
+        if self._ignored.find(layer) is not None:
             return None
-        ranked = sorted(self.targets, key=lambda t: (t == _LINEAR, t.startswith("re:"), t))
-        return next((self.targets[t] for t in ranked if _matches(t, layer)), None)
-
-
-def _matches(target: str, layer: str) -> bool:
-    if target.startswith("re:"):
-        return re.match(target.removeprefix("re:"), layer) is not None
-    return target in (layer, _LINEAR)
+        target = self._targeted.find(layer)
+        return None if target is None else self.targets[target]
 
 
 class _Section:
     """An object in the config, which knows its own place for the sake of errors."""
 
-    def __init__(self, source: Source, place: str, fields: Any) -> None:
-        self._source, self._place = source, place
+    def __init__(self, path: Path, place: str, fields: Any) -> None:
+        self.path, self._place = path, place
         if not isinstance(fields, dict):
             raise self.error(f"must be an object, got {json.dumps(fields)}")
         self.fields: dict[str, Any] = fields
 
     def error(self, cause: str) -> CheckpointError:
-        return CheckpointError(self._source.config_path, f"{self._place} {cause}")
+        return CheckpointError(self.path, f"{self._place} {cause}")
 
     def section(self, key: str) -> "_Section":
-        return _Section(self._source, f"{self._place}.{key}", self.fields.get(key))
+        return _Section(self.path, f"{self._place}.{key}", self.fields.get(key))
 
     def choice(self, key: str, allowed: tuple[Any, ...], default: Any = None) -> Any:
         value = default if self.fields.get(key) is None else self.fields[key]
@@ -75,8 +77,8 @@ class _Section:
             raise self.error(f"has {key} {json.dumps(patterns)}, which is not a list of strings")
         for pattern in patterns:
             try:
-                _matches(pattern, "")
-            except re.error as error:
+                compile_pattern(pattern)
+            except ValueError as error:
                 raise self.error(f"has a bad pattern in {key}, {pattern!r} ({error})") from error
         return patterns
 
@@ -139,7 +141,7 @@ def _compressed_tensors_rules(config: _Section) -> Rules:
     for group in map(groups.section, groups.fields):
         targets |= dict.fromkeys(group.patterns("targets"), _group_scheme(group))
     config.choice("format", _FORMATS, _FORMATS[0])
-    return Rules(targets, config.patterns("ignore"))
+    return Rules(config.path, targets, config.patterns("ignore"))
 
 
 def _fp8_rules(config: _Section) -> Rules:
@@ -153,15 +155,15 @@ def _fp8_rules(config: _Section) -> Rules:
         scheme = Scheme(FP8, None, PER_TENSOR if static else PER_ROW, static)
     ignore = config.patterns("ignored_layers") + config.patterns("modules_to_not_convert")
     # Writers differ in how they spell those names, so here the weight's dtype has the last word.
-    return Rules({_LINEAR: scheme}, ignore, lists_every_float_layer=False)
+    return Rules(config.path, {LINEAR: scheme}, ignore, lists_every_float_layer=False)
 
 
 def rules_of(source: Source) -> Rules:
     """A float checkpoint has no targets."""
     for key in ("quantization_config", "compression_config"):  # the second is the older name
         if source.config.get(key) is not None:
-            config = _Section(source, key, source.config[key])
+            config = _Section(source.config_path, key, source.config[key])
             method = config.choice("quant_method", ("compressed-tensors", "fp8"))
             config.refuse_features()
             return _fp8_rules(config) if method == "fp8" else _compressed_tensors_rules(config)
-    return Rules({}, [])
+    return Rules(source.config_path, {}, [])

@@ -45,7 +45,10 @@ class Entry(NamedTuple):
         array = np.fromfile(self.path, jnp.dtype(self.dtype), count, offset=self.offset)
         if array.size != count:
             raise self.error("is cut short: the file has changed since it was opened")
-        return array.reshape(self.shape)
+        try:
+            return array.reshape(self.shape)
+        except ValueError as error:
+            raise self.error(f"has shape {list(self.shape)}, which no array can have") from error
 
 
 def _entries_in(path: Path) -> dict[str, Entry]:

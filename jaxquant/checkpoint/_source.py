@@ -26,6 +26,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_MAX_DEPTH = 100  # of JSON. What Python can just read, it may fail to copy or to print.
 _MODEL_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -52,13 +53,24 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n")
 
 
+def _depth(document: Any) -> int:
+    depth, level = 0, [document]
+    while level := [value for value in level if isinstance(value, dict | list)]:
+        depth += 1
+        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        document = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(path, f"not valid JSON ({error})") from error
     if not isinstance(document, dict):
         raise CheckpointError(path, f"holds a {type(document).__name__}, not a JSON object")
+    if _depth(document) > _MAX_DEPTH:
+        raise CheckpointError(path, f"is nested more than {_MAX_DEPTH} deep")
     return document
 
 
@@ -85,6 +97,8 @@ class Source:
 
     def find(self, name: str) -> Path | None:
         path = self._folder / name
+        if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe might never end
+            raise CheckpointError(path, "is not a regular file")
         return path if os.path.lexists(path) else None
 
     def file(self, name: str) -> Path:
