@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,11 @@ from jax.custom_derivatives import SymbolicZero
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.jax_adapter import JAX
 from jaxquant._frameworks.jax_sharding import explicit_sharding
-from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, WEIGHT_BLOCK
 from jaxquant._linear import linear
+from jaxquant._operands import as_weight, usual_activation_group
 from jaxquant._quantize import dequantize, quantize
 from jaxquant._types import FLOATS, Array, DTypeLike, check_dtype
-from jaxquant._weights import quantize_weight
+from jaxquant._weights import check_scheme, quantize_weight
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -35,7 +36,7 @@ def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangent
         out, tangent = jax.jvp(layer, (x,), (x_tangent,))
     if not isinstance(kernel_tangent, SymbolicZero):
         dtype = kernel.dtype if x.dtype == kernel.dtype else "float32"
-        group = ACTIVATION_BLOCK if w.group == WEIGHT_BLOCK else PER_ROW
+        group = usual_activation_group(as_weight("rhs", w))
         term = lax.dot_general(
             dequantize(quantize(x, w.dtype, group=group), dtype),
             kernel_tangent.astype(dtype),
@@ -47,6 +48,20 @@ def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangent
 
 
 _product.defjvp(_product_jvp, symbolic_zeros=True)
+
+
+def _as_axes(dimension_numbers: Any) -> tuple[list[int], list[int], list[int], list[int]]:
+    def as_list(axes: Any) -> list[int]:
+        return [operator.index(axis) for axis in axes]
+
+    try:
+        (lhs_k, rhs_k), (lhs_batch, rhs_batch) = dimension_numbers
+        return as_list(lhs_k), as_list(rhs_k), as_list(lhs_batch), as_list(rhs_batch)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "dimension_numbers must be ((lhs_contracting, rhs_contracting), (lhs_batch, "
+            f"rhs_batch)), each a sequence of axes; got {dimension_numbers!r}"
+        ) from None
 
 
 def _free_axes(name: str, array: Array, contracting: list[int], batch: list[int]) -> list[int]:
@@ -78,13 +93,15 @@ def dot_general(
     `lhs` is quantised as the activations of `scheme`, and `rhs` as its weight, at every call.
     `precision` is taken because libraries pass it; 8-bit products have only one.
     """
+    framework_of("rhs", rhs)
     if framework_of("lhs", lhs, rhs=rhs) is not JAX:
         raise TypeError("dot_general is for JAX arrays only: with torch tensors, use linear")
     dtypes = {check_dtype(name, x.dtype, FLOATS) for name, x in (("lhs", lhs), ("rhs", rhs))}
     out_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     if preferred_element_type is not None:
         out_dtype = check_dtype("preferred_element_type", preferred_element_type, FLOATS)
-    (lhs_k, rhs_k), (lhs_batch, rhs_batch) = (map(list, pair) for pair in dimension_numbers)
+    check_scheme(scheme)
+    lhs_k, rhs_k, lhs_batch, rhs_batch = _as_axes(dimension_numbers)
     lhs_free = _free_axes("lhs", lhs, lhs_k, lhs_batch)
     rhs_free = _free_axes("rhs", rhs, rhs_k, rhs_batch)
     batch, depths = _sizes(lhs, lhs_batch), _sizes(lhs, lhs_k)

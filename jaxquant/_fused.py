@@ -1,19 +1,12 @@
 """Quantisers fused with the operation that produces their input."""
 
-import math
-from typing import Any, Unpack
+from typing import Unpack
 
+from jaxquant._arguments import as_eps
 from jaxquant._frameworks import framework_of
 from jaxquant._quantize import QuantizeKeywords, Source, check_keywords, prepare
 from jaxquant._quantized import Quantized
-from jaxquant._scales import is_number
 from jaxquant._types import Array, DTypeLike
-
-
-def as_eps(eps: Any) -> float:
-    if not (is_number(eps) and 0 <= eps < math.inf):
-        raise ValueError(f"eps must be a finite Python number of at least 0, got {eps!r}")
-    return float(eps)
 
 
 def silu_mul_quantize(

@@ -24,7 +24,8 @@ def as_group(group: Any, name: str = "group") -> Group:
         rows, columns = (operator.index(side) for side in group)
     except (TypeError, ValueError):
         rows = columns = 0
-    if not all(side == -1 or 0 < side <= MAX_EXTENT for side in (rows, columns)):
+    in_range = all(side == -1 or 0 < side <= MAX_EXTENT for side in (rows, columns))
+    if not in_range or isinstance(group, (set, frozenset, dict, bytes)):
         raise ValueError(
             f"{name} must be (rows, columns), each -1 for the whole axis or an integer from 1 to "
             f"{MAX_EXTENT}, got {group!r}"

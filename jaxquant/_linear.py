@@ -2,82 +2,33 @@
 
 from typing import Unpack
 
+from jaxquant._arguments import as_flag, unless_number
+from jaxquant._float_linear import float_linear
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import FrozenWeight
-from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, WEIGHT_BLOCK, tiles_alike
-from jaxquant._matmul import is_block_scaled, multiply
+from jaxquant._groups import ACTIVATION_BLOCK
+from jaxquant._matmul import multiply
 from jaxquant._operands import (
     Weight,
     as_index,
     as_weight,
     check_product,
-    check_shapes,
-    has_row_scales,
+    is_block_scaled,
+    usual_activation_group,
 )
 from jaxquant._ops.matmul import LINEAR, MatmulOptions
-from jaxquant._ops.panels import PANEL_MATMUL, PanelOptions
-from jaxquant._packed import Packed, check_panels
-from jaxquant._panels import from_panels
+from jaxquant._ops.panels import PANEL_MATMUL
+from jaxquant._packed import Packed
 from jaxquant._quantize import QuantizeKeywords, Source, check_keywords, prepare
 from jaxquant._quantized import Quantized, check_quantized
-from jaxquant._scales import unless_number
 from jaxquant._shortcut import run_product
-from jaxquant._types import FLOATS, FP8, Array, DTypeLike, check_dtype
-
-
-def _wants_blocks(w: Weight) -> bool:
-    if w.dtype == FP8 and w.group == WEIGHT_BLOCK:
-        return True
-    if has_row_scales(w.shape, w.group):
-        return False
-    if w.dtype == FP8 and tiles_alike(w.shape, w.group, WEIGHT_BLOCK):
-        return True
-    raise ValueError(
-        f"w has group {w.group}, in {w.dtype}. It must be PER_TENSOR or PER_ROW; or, in fp8, "
-        f"{WEIGHT_BLOCK}"
-    )
+from jaxquant._types import FLOATS, Array, DTypeLike, check_dtype
 
 
 def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
     defaults = {"symmetric": True}
     if given := [name for name, value in as_quantize.items() if value is not defaults.get(name)]:
         raise ValueError(f"{reason}, so {' and '.join(given)} would be ignored")
-
-
-def _float_linear(
-    x: Array,
-    w: Packed | Array,
-    bias: Array | None,
-    out_dtype: DTypeLike | None,
-    index: Array | int | None,
-) -> Array:
-    if isinstance(x, Quantized):
-        raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
-    values = w._values if isinstance(w, Packed) else w
-    framework_of("w", values)
-    framework = framework_of("x", x, w=values, bias=bias, index=unless_number(index))
-    for name, array in (("x", x), ("w", values), ("bias", bias)):
-        if array is not None:
-            check_dtype(name, array.dtype, FLOATS)
-    check_shapes("x", tuple(x.shape), "w", tuple(w.shape), index)
-    n, k = w.shape[-2:]
-    if bias is not None and tuple(bias.shape) != (n,):
-        raise ValueError(f"bias must have shape {(n,)}, got {tuple(bias.shape)}")
-    dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
-    index = as_index(framework, index, values)
-    if not isinstance(w, Packed) or w._panel_rows is None:
-        return framework.float_linear(x, values, bias, index, dtype)
-
-    check_panels("w", w)
-    options = PanelOptions(dtype, n, w._cache_size)
-
-    def packed(x: Array, panels: Array, bias: Array | None, index: Array | None) -> Array:
-        return framework.run(PANEL_MATMUL, options, a=x, panels=panels, bias=bias, index=index)[0]
-
-    def plain(x: Array, panels: Array, bias: Array | None, index: Array | None) -> Array:
-        return framework.float_linear(x, from_panels(panels, (n, k)), bias, index, dtype)
-
-    return framework.unless_differentiated(packed, plain, x, values, bias, index)
 
 
 def linear(
@@ -116,60 +67,73 @@ def _linear(
     index: Array | int | None,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
-    contents = w._weight if isinstance(w, Packed) else w
-    if not isinstance(contents, Quantized):
+    fast_accum = as_flag("fast_accum", fast_accum)
+    if not isinstance(w._weight if isinstance(w, Packed) else w, Quantized):
         _refuse_options("w is a float weight", as_quantize)
-        return _float_linear(x, w, bias, out_dtype, index)
-
+        if isinstance(x, Quantized):
+            raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
+        return float_linear(x, w, bias, out_dtype, index)
     weight = as_weight("w", w)
     if isinstance(x, Quantized):
         _refuse_options("x is already Quantized", as_quantize)
-        out_dtype = "bfloat16" if out_dtype is None else out_dtype
-        check_quantized("x", x)
-        framework = framework_of("x", x.values, bias=bias)
-        fixed_bias = framework.stop_gradient(bias)
-        out = multiply(
-            "x", x, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
-        )
-        frozen = FrozenWeight(weight.values, weight.scale, None, False)  # the bias needs none of it
-        return framework.straight_through(out, None, bias, frozen)
+        return _multiply_codes(x, weight, bias, out_dtype, fast_accum, index)
+    return _quantize_and_multiply(x, weight, bias, out_dtype, fast_accum, index, as_quantize)
 
+
+def _multiply_codes(
+    x: Quantized,
+    weight: Weight,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+) -> Array:
+    out_dtype = "bfloat16" if out_dtype is None else out_dtype
+    check_quantized("x", x)
+    framework = framework_of("x", x.values, bias=bias)
+    fixed_bias = framework.stop_gradient(bias)
+    out = multiply(
+        "x", x, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
+    )
+    frozen = FrozenWeight(weight.values, weight.scale, None, False)  # the bias needs none of it
+    return framework.straight_through(out, None, bias, frozen)
+
+
+def _quantize_and_multiply(
+    x: Array,
+    weight: Weight,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+    as_quantize: QuantizeKeywords,
+) -> Array:
     framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
     check_dtype("x", x.dtype, FLOATS)
     check_product("x", tuple(x.shape), weight, bias, index)
     out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
-    block_scaled = _wants_blocks(weight)
+    group = usual_activation_group(weight)
+    block_scaled = group == ACTIVATION_BLOCK
     index = as_index(framework, index, weight.values)
     fixed_x, fixed_bias = framework.stop_gradient(x), framework.stop_gradient(bias)
     if as_quantize:
         if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
-            as_quantize["group"] = ACTIVATION_BLOCK if block_scaled else PER_ROW
+            as_quantize["group"] = group
         request = prepare(Source(fixed_x), weight.dtype, **as_quantize)
         is_block_scaled("x", tuple(x.shape), request.group, weight)  # refuses before any launch
         a, _ = request.run()
         out = multiply(
             "x", a, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
         )
-    elif in_panels := weight.panel_options(out_dtype, block_scaled):
-        (out,) = framework.run(
-            PANEL_MATMUL,
-            in_panels,
-            a=fixed_x,
-            panels=weight.values,
-            b_scale=weight.scale,
-            bias=fixed_bias,
-            index=index,
-        )
     else:
-        (out,) = framework.run(
-            LINEAR,
-            MatmulOptions(out_dtype, block_scaled, bool(fast_accum)),
-            x=fixed_x,
-            b=weight.values,
-            b_scale=weight.scale,
-            bias=fixed_bias,
-            index=index,
-        )
+        inputs = {"b_scale": weight.scale, "bias": fixed_bias, "index": index}
+        if in_panels := weight.panel_options(out_dtype, block_scaled):
+            (out,) = framework.run(
+                PANEL_MATMUL, in_panels, a=fixed_x, panels=weight.values, **inputs
+            )
+        else:
+            options = MatmulOptions(out_dtype, block_scaled, fast_accum)
+            (out,) = framework.run(LINEAR, options, x=fixed_x, b=weight.values, **inputs)
     unpacked = None if weight.panel_cache is None else weight.shape[-2:]
     frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, unpacked)
     return framework.straight_through(out, x, bias, frozen)

@@ -3,37 +3,18 @@
 import math
 from typing import Any
 
+from jaxquant._arguments import as_flag, unless_number
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
-from jaxquant._groups import ACTIVATION_BLOCK, WEIGHT_BLOCK, Group, tiles_alike
-from jaxquant._operands import Weight, as_index, as_weight, check_product, has_row_scales
+from jaxquant._operands import Weight, as_index, as_weight, check_product, is_block_scaled
 from jaxquant._ops.matmul import SCALED_MATMUL, MatmulOptions
 from jaxquant._ops.operation import NoOptions
 from jaxquant._ops.panels import PANEL_MATMUL
 from jaxquant._ops.weights import SUM_ROWS
 from jaxquant._packed import Packed
 from jaxquant._quantized import Quantized, check_quantized
-from jaxquant._scales import unless_number
 from jaxquant._shortcut import run_product
-from jaxquant._types import FLOATS, FP8, Array, DTypeLike, Shape, check_dtype, dtype_name
-
-
-def is_block_scaled(name: str, shape: Shape, group: Group, b: Weight) -> bool:
-    """Whether activations in these groups go with `b` by blocks, or else by rows."""
-    by_rows = has_row_scales(shape, group) and has_row_scales(b.shape, b.group)
-    if by_rows and b.group != WEIGHT_BLOCK:  # a single block fits both ways
-        return False
-    by_blocks = (
-        b.dtype == FP8
-        and tiles_alike(shape, group, ACTIVATION_BLOCK)
-        and tiles_alike(b.shape, b.group, WEIGHT_BLOCK)
-    )
-    if by_rows or by_blocks:
-        return by_blocks
-    raise ValueError(
-        f"{name} has group {group} and {b.name} has group {b.group}, in {b.dtype}. Each must be "
-        f"PER_TENSOR or PER_ROW; or, in fp8, {name} {ACTIVATION_BLOCK} and {b.name} {WEIGHT_BLOCK}"
-    )
+from jaxquant._types import FLOATS, Array, DTypeLike, check_dtype, dtype_name
 
 
 def _for_rows(framework: Framework, scale: Array | None, a: Quantized, block_scaled: bool) -> Array:
@@ -68,6 +49,7 @@ def multiply(
     check_product(name, a.shape, b, bias, index)
     block_scaled = is_block_scaled(name, a.shape, a.group, b)
     out_dtype = check_dtype("out_dtype", out_dtype, FLOATS)
+    fast_accum = as_flag("fast_accum", fast_accum)
     index = as_index(framework, index, b.values)
 
     sums = None if a.zero_point is None else b.sums
@@ -84,7 +66,7 @@ def multiply(
     }
     if in_panels := b.panel_options(out_dtype, block_scaled):
         return framework.run(PANEL_MATMUL, in_panels, panels=b.values, **inputs)[0]
-    options = MatmulOptions(out_dtype, block_scaled, bool(fast_accum), plan)
+    options = MatmulOptions(out_dtype, block_scaled, fast_accum, plan)
     return framework.run(SCALED_MATMUL, options, b=b.values, **inputs)[0]
 
 

@@ -5,15 +5,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._arguments import is_number
 from jaxquant._frameworks.base import Framework
-from jaxquant._groups import PER_ROW, PER_TENSOR, Group, tiles_alike
+from jaxquant._groups import (
+    ACTIVATION_BLOCK,
+    MAX_EXTENT,
+    PER_ROW,
+    PER_TENSOR,
+    WEIGHT_BLOCK,
+    Group,
+    tiles_alike,
+)
 from jaxquant._ops.matmul import aligned_depth, check_weight_and_bias
 from jaxquant._ops.operation import Spec, spec_of
 from jaxquant._ops.panels import PanelOptions
 from jaxquant._packed import Packed, check_panels
 from jaxquant._quantized import Quantized, check_quantized
-from jaxquant._scales import is_number
-from jaxquant._types import INTEGERS, Array, Shape, check_dtype, dtype_name
+from jaxquant._types import FP8, INTEGERS, Array, Shape, check_dtype, dtype_name
 
 
 class Weight(NamedTuple):
@@ -52,9 +60,34 @@ def as_weight(name: str, w: Any) -> Weight:
     return Weight(name, shape or q.shape, dtype, q.group, q.values, q.scale, sums, cache)
 
 
-def has_row_scales(shape: Shape, group: Group) -> bool:
-    """Whether no row has more than one scale, in a way that the product takes."""
-    return tiles_alike(shape, group, PER_ROW) or tiles_alike(shape, group, PER_TENSOR)
+def _activation_groups(b: Weight) -> list[Group]:
+    """The groups that go with this weight, the usual one first. A single block fits both ways."""
+    by_rows, by_blocks = [PER_ROW, PER_TENSOR], [ACTIVATION_BLOCK]
+    if not any(tiles_alike(b.shape, b.group, group) for group in by_rows):
+        by_rows = []
+    if not (b.dtype == FP8 and tiles_alike(b.shape, b.group, WEIGHT_BLOCK)):
+        by_blocks = []
+    return by_blocks + by_rows if b.group == WEIGHT_BLOCK else by_rows + by_blocks
+
+
+def usual_activation_group(b: Weight) -> Group:
+    if groups := _activation_groups(b):
+        return groups[0]
+    raise ValueError(
+        f"{b.name} has group {b.group}, in {b.dtype}. It must be PER_TENSOR or PER_ROW; or, in "
+        f"fp8, {WEIGHT_BLOCK}"
+    )
+
+
+def is_block_scaled(name: str, shape: Shape, group: Group, b: Weight) -> bool:
+    """Whether activations in these groups go with `b` by blocks, or else by rows."""
+    for wanted in _activation_groups(b):
+        if tiles_alike(shape, group, wanted):
+            return wanted == ACTIVATION_BLOCK
+    raise ValueError(
+        f"{name} has group {group} and {b.name} has group {b.group}, in {b.dtype}. Each must be "
+        f"PER_TENSOR or PER_ROW; or, in fp8, {name} {ACTIVATION_BLOCK} and {b.name} {WEIGHT_BLOCK}"
+    )
 
 
 def check_shapes(a_name: str, a: Shape, b_name: str, b: Shape, index: Any) -> None:
@@ -90,5 +123,6 @@ def as_index(framework: Framework, index: Any, stack: Array) -> Array | None:
         raise ValueError(f"index must be a scalar, got shape {tuple(index.shape)}")
     if dtype in ("int32", "int64"):
         return index
-    # float32 holds every position exactly, and lets no unsigned index wrap around.
-    return framework.astype(framework.astype(index, "float32").clip(0, last), "int32")
+    # An unsigned index may wrap around in int32. If it is that large, it is raised to the last.
+    is_large = framework.astype(index, "float32") > MAX_EXTENT
+    return framework.astype(index, "int32").clip(framework.astype(is_large, "int32") * last)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxquant._frameworks import framework_of
 from jaxquant._ops.matmul import aligned_depth
-from jaxquant._ops.operation import NoOptions
+from jaxquant._ops.operation import NoOptions, check_matrix, spec_of
 from jaxquant._ops.panels import DEFAULT_CACHE_SIZE, WRONG_DEVICE_MESSAGE, panel_shape
 from jaxquant._ops.weights import SUM_ROWS
 from jaxquant._panels import to_panels
@@ -78,6 +78,8 @@ def pack_with_cache(w: Quantized | Array, cache_size: int) -> Packed:
         check_dtype("w", w.dtype, FLOATS)
     elif w.zero_point is not None:
         raise ValueError("w has a zero point, which only activations may have")
+    else:
+        check_matrix("w", spec_of(w), CODES)
 
     n, k = w.shape[-2:]
     values, sums = framework.asarray(w.values if isinstance(w, Quantized) else w), None

@@ -3,19 +3,21 @@
 import math
 from typing import Any, NamedTuple, TypedDict
 
+from jaxquant._arguments import as_flag, in_float32_range, is_number, unless_number
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
-from jaxquant._groups import PER_ROW, PER_TENSOR, Group, as_group, stored_group
+from jaxquant._groups import PER_ROW, Group, as_group, stored_group
 from jaxquant._ops.operation import spec_of
 from jaxquant._ops.quantize import (
     DEQUANTIZE,
     QUANTIZE,
     DequantizeOptions,
     QuantizeOptions,
+    choose_rule,
     codes_shape,
 )
 from jaxquant._quantized import Quantized, check_quantized
-from jaxquant._scales import as_scales, for_kernels, in_float32_range, is_number, unless_number
+from jaxquant._scales import as_scales, for_kernels
 from jaxquant._types import CODES, FLOATS, INT8, Array, DTypeLike, check_dtype
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -71,19 +73,9 @@ class Request(NamedTuple):
         return Quantized._unflatten((group,), (values, scale, zero_point)), total
 
 
-def _choose_rule(dtype: str, static: bool, zero_point: bool, group: Group) -> str:
-    if dtype == INT8:
-        return f"int8_{'static' if static else 'dynamic'}{'_zero_point' if zero_point else ''}"
-    if static:
-        return "fp8_static"
-    return {PER_TENSOR: "fp8_tensor", PER_ROW: "fp8_row"}.get(group, "fp8_group")
-
-
 def _check_options(
-    dtype: str, scale: Any, zero_point: Any, symmetric: Any, amax_limit: Any
+    dtype: str, scale: Any, zero_point: Any, symmetric: bool, amax_limit: Any
 ) -> None:
-    if symmetric not in (True, False):
-        raise ValueError(f"symmetric must be True or False, got {symmetric!r}")
     if not symmetric and dtype != INT8:
         raise ValueError(f"symmetric=False is for int8 only, but dtype is {dtype}")
     if scale is None and zero_point is not None:
@@ -125,11 +117,13 @@ def prepare(
     zero_point: Array | int | None = None,
     symmetric: bool = True,
     amax_limit: Array | float | None = None,
+    zero_point_name: str = "zero_point",
 ) -> Request:
     """Checks the arguments of any quantiser, and turns them into a call of the one operation."""
     x, producer, second, weight, eps, transposed = source
     framework = framework_of("x", x, amax_limit=unless_number(amax_limit))
     dtype = check_dtype("dtype", dtype, CODES)
+    symmetric = as_flag("symmetric", symmetric, may_be_none=False)
     _check_options(dtype, scale, zero_point, symmetric, amax_limit)
     group = None if group is None else as_group(group)
     amax_cap, amax_limit = _split_amax_limit(framework, amax_limit)
@@ -139,11 +133,14 @@ def prepare(
         shape = codes_shape(
             producer, transposed, spec_of(x), None if second is None else spec_of(second)
         )
-        scale, zero_point, group = as_scales("x", x, shape, dtype, scale, zero_point, group)
+        scale, zero_point, group = as_scales(
+            "x", x, shape, dtype, scale, zero_point, group, zero_point_name
+        )
         inputs["scale"] = for_kernels(framework, scale, shape, group)
         inputs["zero_point"] = for_kernels(framework, zero_point, shape, group)
     group = group or PER_ROW
-    rule = _choose_rule(dtype, scale is not None, zero_point is not None or not symmetric, group)
+    shifted = zero_point is not None or not symmetric
+    rule = choose_rule(dtype, group, static=scale is not None, zero_point=shifted)
     options = QuantizeOptions(rule, *group, producer, eps, amax_cap=amax_cap, transposed=transposed)
     return Request(framework, options, inputs, scale, zero_point)
 

@@ -1,32 +1,13 @@
 """Brings the scales and zero points that callers pass into the one form that is stored."""
 
 import math
-import numbers
 from typing import Any
 
+from jaxquant._arguments import as_int32, in_float32_range, is_number, unless_number
 from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
 from jaxquant._groups import Group, check_scale_shape, group_counts, infer_group, stored_group
 from jaxquant._types import FLOATS, INT8, Array, Shape, check_dtype
-
-_FLOAT32_MAX = 2.0**128 - 2.0**104
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def unless_number(value: Any) -> Array | None:
-    return None if is_number(value) else value
-
-
-def in_float32_range(value: Any) -> float:
-    """What float32 would round an overflow to. Both frameworks object to doing so themselves."""
-    magnitude = abs(int(value) if isinstance(value, numbers.Integral) else float(value))
-    if magnitude > _FLOAT32_MAX:
-        rounded = math.inf if magnitude >= 2.0**128 - 2.0**103 else _FLOAT32_MAX
-        return rounded if value > 0 else -rounded
-    return float(value)
 
 
 def _fit(framework: Framework, name: str, array: Array, shape: Shape, group: Group) -> Array:
@@ -44,18 +25,12 @@ def _fit(framework: Framework, name: str, array: Array, shape: Shape, group: Gro
 
 
 def _as_zero_point(
-    framework: Framework, zero_point: Any, scale: Array, shape: Shape, group: Group
+    framework: Framework, name: str, zero_point: Any, scale: Array, shape: Shape, group: Group
 ) -> Array:
     if is_number(zero_point):
-        if not isinstance(zero_point, numbers.Integral):
-            raise TypeError(f"zero_point must be an integer or an int32 array, got {zero_point!r}")
-        if not -(2**31) <= int(zero_point) < 2**31:
-            raise ValueError(f"zero_point must fit in an int32, got {zero_point}")
-        return framework.full(scale.shape, int(zero_point), "int32", scale)
-
-    check_dtype("zero_point", zero_point.dtype, ["int32"])
-    zero_point = framework.asarray(zero_point)
-    return _fit(framework, "zero_point", zero_point, shape, group)
+        return framework.full(scale.shape, as_int32(name, zero_point), "int32", scale)
+    check_dtype(name, zero_point.dtype, ["int32"])
+    return _fit(framework, name, framework.asarray(zero_point), shape, group)
 
 
 def as_scales(
@@ -66,6 +41,7 @@ def as_scales(
     scale: Any,
     zero_point: Any,
     group: Group | None,
+    zero_point_name: str = "zero_point",
 ) -> tuple[Array, Array | None, Group]:
     """The scale, zero point and group of codes with this shape and dtype, on `like`'s device."""
     if scale is None:
@@ -83,7 +59,7 @@ def as_scales(
 
     if dtype != INT8:
         raise ValueError(f"zero_point is for int8 only, but the codes are {dtype}")
-    zero_point = _as_zero_point(framework, zero_point, scale, shape, group)
+    zero_point = _as_zero_point(framework, zero_point_name, zero_point, scale, shape, group)
     if zero_point.shape != scale.shape:  # one of them is shared over a leading axis
         both = tuple(b if a == 1 else a for a, b in zip(scale.shape, zero_point.shape, strict=True))
         scale, zero_point = (framework.broadcast_to(array, both) for array in (scale, zero_point))

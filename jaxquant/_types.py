@@ -22,7 +22,10 @@ def dtype_name(dtype: DTypeLike) -> str:
     if isinstance(dtype, np.dtype):
         return dtype.name if dtype.isnative else str(dtype)
     if isinstance(dtype, type):
-        return np.dtype(dtype).name
+        try:
+            return np.dtype(dtype).name
+        except TypeError:  # an abstract type, such as np.floating
+            return dtype.__name__
     return str(dtype).removeprefix("torch.")
 
 

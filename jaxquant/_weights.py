@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxquant._frameworks import framework_of
 from jaxquant._groups import PER_ROW, WEIGHT_BLOCK
+from jaxquant._ops.operation import Spec, check_matrix
 from jaxquant._quantize import Source, prepare
 from jaxquant._quantized import Quantized
 from jaxquant._types import FLOATS, FP8, INT8, Array, check_dtype
@@ -26,7 +27,7 @@ def _as_axes(contract_axes: Any, rank: int) -> list[int]:
     except TypeError:
         axes = []
     in_range = [axis % rank for axis in axes if -rank <= axis < rank]
-    if not axes or len(set(in_range)) != len(axes):
+    if not axes or isinstance(contract_axes, bytes) or len(set(in_range)) != len(axes):
         raise ValueError(
             f"contract_axes must be one or more different axes of a kernel of rank {rank}, "
             f"got {contract_axes!r}"
@@ -44,11 +45,12 @@ def quantize_weight(kernel: Array, scheme: str, *, contract_axes: int | Sequence
         contract_axes: the axes that become K, in this order. The others become N.
     """
     framework = framework_of("kernel", kernel)
-    check_dtype("kernel", kernel.dtype, FLOATS)
+    float_dtype = check_dtype("kernel", kernel.dtype, FLOATS)
     check_scheme(scheme)
     k_axes = _as_axes(contract_axes, kernel.ndim)
     n_axes = [axis for axis in range(kernel.ndim) if axis not in k_axes]
     n, k = (math.prod([kernel.shape[axis] for axis in axes]) for axes in (n_axes, k_axes))
+    check_matrix("kernel, as [N, K],", Spec((n, k), float_dtype), FLOATS)  # before it is copied
 
     # Where K comes first in memory, the quantiser transposes as it goes.
     transposed = k_axes + n_axes == list(range(kernel.ndim))

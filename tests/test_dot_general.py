@@ -86,6 +86,8 @@ def test_dtypes(on, dtypes, preferred, expected):
         ({"rhs": np.ones((7, 4), np.float32)}, ValueError, "different sizes"),
         ({"dimension_numbers": (((2,), (0,)), ((), ()))}, ValueError, "axes of lhs"),
         ({"dimension_numbers": (((1,), (0,)), ((0,), (0,)))}, ValueError, "axes of rhs"),
+        ({"dimension_numbers": ((1, 0), ((), ()))}, ValueError, "dimension_numbers must be"),
+        ({"rhs": None}, TypeError, "rhs must be"),
         ({"preferred_element_type": "int32"}, TypeError, "preferred_element_type"),
         ({"scheme": "int4"}, ValueError, "scheme must be"),
     ],

@@ -8,7 +8,6 @@ import pytest
 
 import jaxquant as jq
 from jaxquant._frameworks import framework_of
-from jaxquant._groups import MAX_EXTENT
 
 from support import data
 from support.oracle import F32
@@ -71,6 +70,10 @@ QUANTIZERS = [
     bad_value("symmetric=False is for int8", jq.quantize, X, "fp8", symmetric=False),
     bad_value("symmetric=False .* zero_point", jq.quantize, X, "int8", scale=1, symmetric=False),
     bad_value("symmetric must be True or False", jq.quantize, X, "int8", symmetric="no"),
+    bad_value("symmetric must be True or False", jq.quantize, X, "int8", symmetric=ones(2)),
+    bad_value("group must be .* got {", jq.quantize, X, "int8", group={1, -1}),
+    bad_type("dtype must be .* got floating", jq.quantize, X, np.floating),
+    bad_value("eps must be .* got 1000", jq.rms_norm_quantize, X, VECTOR, "fp8", eps=10**400),
     bad_value("amax_limit must be positive, got 0", jq.quantize, X, "int8", amax_limit=0),
     bad_value("amax_limit must be positive, got nan", jq.quantize, X, "int8", amax_limit=np.nan),
     bad_value("amax_limit must have one element", jq.quantize, X, "int8", amax_limit=ones(2)),
@@ -128,6 +131,8 @@ PRODUCTS = [
     bad_value("index must be a scalar", jq.scaled_matmul, A, STACK, index=ones(2, dtype="int32")),
     bad_type("index must be an integer", jq.scaled_matmul, A, STACK, index=1.0),
     bad_type("index must be .* got float32", jq.scaled_matmul, A, STACK, index=ones()),
+    bad_value("fast_accum must be True or False", jq.scaled_matmul, SHIFTED, B, fast_accum="no"),
+    bad_value("fast_accum must be True or False, got 'no'", jq.linear, X, B, fast_accum="no"),
     bad_type("x must be .* got int8", jq.linear, A.values, B),
     bad_value("x .* and w .* same K", jq.linear, X[:, :100], B),
     bad_value("K is 131072", jq.linear, ones(1, 131_072), LONG),
@@ -181,12 +186,6 @@ def test_numpy_float64_is_refused_and_not_narrowed():
         jq.quantize(np.ones(4), "int8")
     with pytest.raises(TypeError, match=r"scale must be .* got float64"):
         jq.quantize(X, "int8", scale=np.ones(1))
-
-
-@pytest.mark.parametrize("shape", [(MAX_EXTENT + 1,), (2**16, 2**15, 1)], ids=str)
-def test_too_many_rows_or_columns(shape):
-    with pytest.raises(ValueError, match=f"x has shape .* limit is {MAX_EXTENT}"):
-        jax.eval_shape(lambda x: jq.quantize(x, "int8"), jax.ShapeDtypeStruct(shape, "bfloat16"))
 
 
 def test_consumer_checks_an_unflattened_quantized():

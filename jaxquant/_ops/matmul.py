@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
 from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
-from jaxquant._ops.quantize import QuantizeOptions
+from jaxquant._ops.quantize import QuantizeOptions, choose_rule
 from jaxquant._types import CODES, FLOATS, INT8, Shape, ceil_div
 
 MAX_INT8_DEPTH = 131_071  # 128 * 128 * K must fit in an int32
@@ -20,9 +20,14 @@ class MatmulOptions(NamedTuple):
 
 def activation_options(dtype: str, block_scaled: bool) -> QuantizeOptions:
     """How `LINEAR` quantises `x` for a weight of this dtype."""
-    if block_scaled:
-        return QuantizeOptions("fp8_group", *ACTIVATION_BLOCK)
-    return QuantizeOptions("int8_dynamic" if dtype == INT8 else "fp8_row", *PER_ROW)
+    group = ACTIVATION_BLOCK if block_scaled else PER_ROW
+    return QuantizeOptions(choose_rule(dtype, group), *group)
+
+
+def activation_scale(x: Spec, block_scaled: bool) -> Spec:
+    """Scratch for the scales of those codes."""
+    *rows, k = x.shape
+    return Spec((*rows, ceil_div(k, BLOCK) if block_scaled else 1), "float32")
 
 
 def aligned_depth(k: int) -> int:
@@ -71,9 +76,8 @@ def _linear_rule(
 ) -> Outputs:
     check_matrix("x", x, FLOATS)
     out = _product(options, x, b, bias)
-    *rows, k = x.shape
-    codes = Spec((*rows, aligned_depth(k)), b.dtype)
-    scale = Spec((*rows, ceil_div(k, BLOCK) if options.block_scaled else 1), "float32")
+    codes = Spec((*x.shape[:-1], aligned_depth(x.shape[-1])), b.dtype)
+    scale = activation_scale(x, options.block_scaled)
     return Outputs((out,), (codes, scale, _aligned_copy(b.shape[-2:], b.dtype)))
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxquant._groups import BLOCK
+from jaxquant._ops.matmul import activation_scale
 from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
 from jaxquant._types import CODES, FLOATS, FP8, INT8, Shape, ceil_div
 
@@ -42,12 +42,11 @@ def _rule(
 ) -> Outputs:
     check_matrix("a", a, FLOATS if a_scale is None else CODES)
     check_shape("bias", bias, (options.n,), FLOATS)
-    *rows, k = a.shape
-    out = Spec((*rows, options.n), options.out_dtype)
+    out = Spec((*a.shape[:-1], options.n), options.out_dtype)
+    check_matrix("the result", out, FLOATS)
     if a_scale is not None or b_scale is None:
         return Outputs((out,))
-    scale = Spec((*rows, ceil_div(k, BLOCK) if options.block_scaled else 1), "float32")
-    return Outputs((out,), (Spec(a.shape, panels.dtype), scale))
+    return Outputs((out,), (Spec(a.shape, panels.dtype), activation_scale(a, options.block_scaled)))
 
 
 # With `a_scale` this is `SCALED_MATMUL`, and with `b_scale` alone `LINEAR`. With neither, it is a

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jaxquant._groups import check_scale_shape, dynamic_scale_shape
+from jaxquant._groups import PER_ROW, PER_TENSOR, Group, check_scale_shape, dynamic_scale_shape
 from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
 from jaxquant._types import CODES, FLOATS, FP8, INT8, Shape
 
@@ -26,6 +26,14 @@ class DequantizeOptions(NamedTuple):
     group_columns: int
 
 
+def choose_rule(dtype: str, group: Group, *, static: bool = False, zero_point: bool = False) -> str:
+    if dtype == INT8:
+        return f"int8_{'static' if static else 'dynamic'}{'_zero_point' if zero_point else ''}"
+    if static:
+        return "fp8_static"
+    return {PER_TENSOR: "fp8_tensor", PER_ROW: "fp8_row"}.get(group, "fp8_group")
+
+
 def codes_shape(producer: str, transposed: bool, x: Spec, second: Spec | None) -> Shape:
     """The shape of what the producer makes from `x`."""
     check_matrix("x", x, FLOATS)
@@ -34,7 +42,8 @@ def codes_shape(producer: str, transposed: bool, x: Spec, second: Spec | None) -
     if producer == "silu_mul" and second is None:
         if x.shape[-1] % 2:
             raise ValueError(
-                f"x holds gate and up side by side, so its last axis must be even, got {x.shape}"
+                f"the input x holds gate and up side by side, so its last axis must be even, "
+                f"got {x.shape}"
             )
         return (*x.shape[:-1], x.shape[-1] // 2)
     check_shape("up" if producer == "silu_mul" else "residual", second, x.shape, [x.dtype])

@@ -1,11 +1,10 @@
 """vLLM's products for the CPU, whose weights are packed into a handler."""
 
 import math
-import numbers
 from typing import Any
 
+from jaxquant._arguments import as_count, as_flag, unless_number
 from jaxquant._frameworks import framework_of
-from jaxquant._frameworks.jax_adapter import JAX
 from jaxquant._groups import PER_ROW, PER_TENSOR
 from jaxquant._linear import linear
 from jaxquant._matmul import multiply
@@ -14,9 +13,8 @@ from jaxquant._ops.panels import DEFAULT_CACHE_SIZE
 from jaxquant._packed import Packed, pack_with_cache
 from jaxquant._pytrees import Pytree
 from jaxquant._quantized import Quantized
-from jaxquant._scales import unless_number
 from jaxquant._types import FLOATS, INT8, Array, DTypeLike, check_dtype, dtype_name
-from jaxquant.vllm_ops._products import is_vector, per_token, shape_of
+from jaxquant.vllm_ops._operands import as_activations, as_bias, check_output, is_vector, shape_of
 
 
 class Handler(Pytree):
@@ -54,9 +52,7 @@ def _transposed(weight: Array, dtypes: tuple[str, ...]) -> Array:
 
 
 def _as_cache_size(size: Any) -> int:
-    if not (isinstance(size, numbers.Integral) and 0 < int(size) < 2**63):
-        raise ValueError(f"primitive_cache_size must be a positive integer, got {size!r}")
-    return int(size)
+    return as_count("primitive_cache_size", size, 1, 2**63 - 1)
 
 
 def _check_handler(handler: Any, x: Array, *, scaled: bool) -> None:
@@ -68,10 +64,6 @@ def _check_handler(handler: Any, x: Array, *, scaled: bool) -> None:
     check_dtype("x", x.dtype, [INT8] if scaled else FLOATS)
     if tuple(x.shape[-1:]) != (handler.k,):
         raise ValueError(f"x must be [..., K] with K = {handler.k}, got shape {tuple(x.shape)}")
-
-
-def _as_bias(bias: Array | None, n: int) -> Array | None:
-    return bias.reshape(n) if bias is not None and getattr(bias, "shape", ()) == (1, n) else bias
 
 
 def create_onednn_scaled_mm(
@@ -93,7 +85,11 @@ def create_onednn_scaled_mm(
     """
     values = _transposed(weight, (INT8,))
     framework_of("weight", weight, weight_scales=unless_number(weight_scales))
-    static = check_dtype("output_type", output_type, FLOATS), bool(dynamic_quant), bool(use_azp)
+    static = (
+        check_dtype("output_type", output_type, FLOATS),
+        as_flag("dynamic_quant", dynamic_quant),
+        as_flag("use_azp", use_azp),
+    )
     n, shape = values.shape[0], shape_of("weight_scales", weight_scales, FLOATS)
     scales: Any = weight_scales
     if math.prod(shape) == 1:
@@ -111,17 +107,13 @@ def _as_activations(handler: Handler, x: Array, input_scale: Any, input_zp: Any)
             f"input_zp must {'' if handler._use_azp else 'not '}be given, since the handler was "
             f"made with use_azp={handler._use_azp}"
         )
-    framework_of("x", x, input_scale=unless_number(input_scale), input_zp=unless_number(input_zp))
-    scale, group = per_token("input_scale", input_scale, FLOATS, x, blocks=False)
-    if input_zp is not None:
-        input_zp, own_group = per_token("input_zp", input_zp, ("int32",), x, blocks=False)
-        group = own_group if group == PER_TENSOR else group
-    if group != PER_TENSOR and not handler._dynamic_quant:
+    a = as_activations(("x", "input_scale", "input_zp"), x, input_scale, input_zp, blocks=False)
+    if math.prod(a.scale.shape) != 1 and not handler._dynamic_quant:
         raise ValueError(
             "input_scale and input_zp must have one element each, since the handler was made "
             "with dynamic_quant=False"
         )
-    return Quantized(x, scale, zero_point=input_zp, group=group)
+    return a
 
 
 def _check_adjustment(handler: Handler, x: Array, input_zp_adj: Array) -> None:
@@ -133,8 +125,7 @@ def _check_adjustment(handler: Handler, x: Array, input_zp_adj: Array) -> None:
 
 
 def _check_output(handler: Handler, x: Array, output: Array, **others: Any) -> None:
-    if framework_of("x", x, output=output) is JAX:
-        raise TypeError("output is for torch only: with JAX, pass None and use the result")
+    check_output("x", x, output)
     if dtype_name(output.dtype) != handler._output_type:
         raise TypeError(f"output must be {handler._output_type}, got {dtype_name(output.dtype)}")
     if tuple(output.shape) != (shape := (*x.shape[:-1], handler.n)):
@@ -169,7 +160,7 @@ def onednn_scaled_mm(
     if output is not None:
         _check_output(handler, x, output, input_scale=input_scale, input_zp=input_zp, bias=bias)
     weight = as_weight("handler", handler._packed)
-    out = multiply("x", a, weight, _as_bias(bias, handler.n), out_dtype=handler._output_type)
+    out = multiply("x", a, weight, as_bias(bias, handler.n), out_dtype=handler._output_type)
     return out if output is None else output.copy_(out)
 
 
@@ -182,4 +173,4 @@ def create_onednn_mm(weight: Array, primitive_cache_size: int = DEFAULT_CACHE_SI
 def onednn_mm(handler: Handler, x: Array, bias: Array | None) -> Array:
     """Returns `x @ weight + bias`, summed in float32 and rounded once to the dtype of `x`."""
     _check_handler(handler, x, scaled=False)
-    return linear(x, handler._packed, _as_bias(bias, handler.n))
+    return linear(x, handler._packed, as_bias(bias, handler.n))

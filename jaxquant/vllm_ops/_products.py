@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from jaxquant._arguments import unless_number
 from jaxquant._frameworks import framework_of
 from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
 from jaxquant._matmul import multiply
@@ -10,56 +11,15 @@ from jaxquant._operands import Weight, as_weight
 from jaxquant._ops.operation import check_matrix, spec_of
 from jaxquant._packed import Packed
 from jaxquant._quantized import Quantized
-from jaxquant._scales import as_scales, is_number, unless_number
-from jaxquant._types import (
-    CODES,
-    FLOATS,
-    INT8,
-    Array,
-    DTypeLike,
-    Shape,
-    ceil_div,
-    check_dtype,
-)
-
-
-def shape_of(name: str, value: Any, dtypes: tuple[str, ...]) -> Shape:
-    if is_number(value):
-        return ()
-    framework_of(name, value)
-    check_dtype(name, value.dtype, dtypes)
-    return tuple(value.shape)
-
-
-def is_vector(shape: Shape, size: int) -> bool:
-    return shape in ((size,), (size, 1), (1, size))
-
-
-def per_token(
-    name: str, value: Any, dtypes: tuple[str, ...], a: Array, *, blocks: bool
-) -> tuple[Any, Group]:
-    """Reshapes a scale or zero point of `a` to suit its leading axes."""
-    shape = shape_of(name, value, dtypes)
-    *leading, k = a.shape
-    m, count = math.prod(leading), ceil_div(k, BLOCK)
-    if math.prod(shape) == 1:
-        return value, PER_TENSOR
-    if shape in ((m,), (m, 1), (*leading, 1)):
-        return value.reshape(*leading, 1), PER_ROW
-    if blocks and shape in ((m, count), (*leading, count)):
-        return value.reshape(*leading, count), ACTIVATION_BLOCK
-    with_blocks = f", or {(m, count)} with block scales" if blocks else ""
-    raise ValueError(f"{name} must have one element or shape {(m, 1)}{with_blocks}, got {shape}")
+from jaxquant._scales import as_scales
+from jaxquant._types import CODES, FLOATS, INT8, Array, DTypeLike, ceil_div, check_dtype
+from jaxquant.vllm_ops._operands import as_activations, as_bias, is_vector, shape_of
 
 
 def _as_activations(name: str, a: Array, scale_a: Any, azp: Any = None) -> Quantized:
-    framework_of(name, a, scale_a=unless_number(scale_a), azp=unless_number(azp))
+    framework_of(name, a)
     check_matrix(name, spec_of(a), CODES if azp is None else [INT8])
-    scale, group = per_token("scale_a", scale_a, FLOATS, a, blocks=True)
-    if azp is not None:
-        azp, azp_group = per_token("azp", azp, ("int32",), a, blocks=False)
-        group = azp_group if group == PER_TENSOR else group
-    return Quantized(a, scale, zero_point=azp, group=group)
+    return as_activations((name, "scale_a", "azp"), a, scale_a, azp, blocks=azp is None)
 
 
 def _per_channel(scale_b: Any, n: int, k: int, a: Quantized) -> tuple[Any, Group]:
@@ -95,10 +55,7 @@ def _as_transposed_weight(name: str, b: Any, scale_b: Any, a: Quantized) -> Weig
 
 
 def _multiply(name: str, a: Quantized, b: Weight, bias: Any, out_dtype: DTypeLike) -> Array:
-    n = b.shape[0]
-    if getattr(bias, "shape", None) == (1, n):
-        bias = bias.reshape(n)
-    return multiply(name, a, b, bias, out_dtype=out_dtype)
+    return multiply(name, a, b, as_bias(bias, b.shape[0]), out_dtype=out_dtype)
 
 
 def triton_scaled_mm(

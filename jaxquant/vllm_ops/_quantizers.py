@@ -1,24 +1,23 @@
 """vLLM's three quantisers."""
 
 import math
-import numbers
 from typing import Any
 
-from jaxquant._frameworks import framework_of
+from jaxquant._arguments import (
+    as_count,
+    as_eps,
+    as_flag,
+    in_float32_range,
+    is_number,
+    unless_number,
+)
 from jaxquant._frameworks.base import Framework
 from jaxquant._frameworks.jax_adapter import JAX
-from jaxquant._fused import as_eps
 from jaxquant._groups import MAX_EXTENT, PER_ROW, PER_TENSOR, Group
 from jaxquant._quantize import Request, Source, prepare
-from jaxquant._scales import in_float32_range, is_number, unless_number
 from jaxquant._types import FP8, INT8, Array, DTypeLike, check_dtype
+from jaxquant.vllm_ops._operands import check_output
 from jaxquant.vllm_ops._requests import dynamic_request, static_request
-
-
-def _as_count(name: str, value: Any, least: int) -> int:
-    if not (isinstance(value, numbers.Integral) and least <= int(value) <= MAX_EXTENT):
-        raise ValueError(f"{name} must be an integer from {least} to {MAX_EXTENT}, got {value!r}")
-    return int(value)
 
 
 def _as_passed(framework: Framework, passed: Any, dtype: str, input: Array) -> Array:
@@ -35,13 +34,12 @@ def _padded_rows(num_token_padding: Any, input: Array, output: Array | None) -> 
     if input.ndim != 2:
         raise ValueError(f"num_token_padding needs an input [M, K], got {tuple(input.shape)}")
     rows: int = input.shape[0]
-    return max(rows, _as_count("num_token_padding", num_token_padding, 0))
+    return max(rows, as_count("num_token_padding", num_token_padding, 0, MAX_EXTENT))
 
 
 def _run_into(request: Request, output: Array, *, input: Array, **reads: Any) -> Array:
     """Returns the scale."""
-    if framework_of("input", input, output=output) is JAX:
-        raise TypeError("output is for torch only: with JAX, pass None and use the result")
+    check_output("input", input, output)
     import torch
 
     from jaxquant._frameworks.torch_in_place import InPlaceCall
@@ -79,7 +77,7 @@ def scaled_fp8_quant(
         group_shape: the tile that each entry of a static scale serves. Without it, a 2-D scale
             cuts the input into equal tiles.
     """
-    per_token = scale is None and use_per_token_if_dynamic
+    per_token = as_flag("use_per_token_if_dynamic", use_per_token_if_dynamic) and scale is None
     if scale_ub is not None and not per_token:
         raise ValueError("scale_ub needs use_per_token_if_dynamic=True and no scale")
     if scale is not None:
@@ -124,7 +122,7 @@ def scaled_int8_quant(
         q, _ = dynamic_request(input, INT8, PER_ROW, symmetric=symmetric).run()
         return q.values.reshape(input.shape), q.scale, q.zero_point
 
-    if symmetric != (azp is None):
+    if as_flag("symmetric", symmetric, may_be_none=False) != (azp is None):
         raise ValueError(
             "with a static scale, pass azp and symmetric=False together, or neither; got "
             f"symmetric={symmetric!r} and {'no' if azp is None else 'an'} azp"
@@ -154,10 +152,11 @@ def per_token_group_quant_fp8(
         column_major_scales: sets the strides of a torch scale. Its shape stays `[..., groups]`.
         use_ue8m0: refused if true.
     """
-    if use_ue8m0:
+    if as_flag("use_ue8m0", use_ue8m0):
         raise ValueError("use_ue8m0 is not supported: scales are float32, of any value")
+    column_major_scales = as_flag("column_major_scales", column_major_scales)
     check_dtype("dtype", FP8 if dtype is None else dtype, [FP8])
-    request = prepare(Source(x), FP8, group=(1, _as_count("group_size", group_size, 1)))
+    request = prepare(Source(x), FP8, group=(1, as_count("group_size", group_size, 1, MAX_EXTENT)))
     q, _ = request._replace(options=request.options._replace(amax_floor=as_eps(eps))).run()
     if column_major_scales and request.framework is not JAX and x.ndim > 1:
         return q.values, q.scale.mT.contiguous().mT

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from jaxquant._arguments import is_number, unless_number
 from jaxquant._frameworks import framework_of
 from jaxquant._groups import Group, as_group
 from jaxquant._ops.operation import check_matrix, spec_of
 from jaxquant._quantize import Request, Source, check_amax_limit, prepare
-from jaxquant._scales import is_number, unless_number
-from jaxquant._types import FLOATS, Array, Shape, check_dtype
+from jaxquant._types import FLOATS, Array, Shape
 
 
 def _as_tokens(input: Array, **others: Array | float | None) -> Array:
@@ -42,8 +42,6 @@ def static_request(
     producer: str = "plain",
 ) -> Request:
     tokens = _as_tokens(input, scale=scale, azp=azp)
-    if unless_number(azp) is not None:
-        check_dtype("azp", azp.dtype, ["int32"])
     scale_shape = () if is_number(scale) else tuple(scale.shape)
     group = None
     if group_shape is not None:
@@ -53,7 +51,8 @@ def static_request(
         group = _even_tiles(
             scale_shape, (rows, columns // 2 if producer == "silu_mul" else columns)
         )
-    return prepare(Source(tokens, producer), dtype, scale=scale, zero_point=azp, group=group)
+    source = Source(tokens, producer)
+    return prepare(source, dtype, scale=scale, zero_point=azp, group=group, zero_point_name="azp")
 
 
 def dynamic_request(
