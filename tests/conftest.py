@@ -1,6 +1,10 @@
 """Runs each test on every framework and device: see the `on` fixture."""
 
+import math
 import os
+import time
+import types
+import zlib
 
 # Before any framework loads. Many workers share one GPU and a few cores.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -17,6 +21,9 @@ jax.config.update("jax_num_cpu_devices", 8)  # for the tests of sharding
 pytest.register_assert_rewrite("support")
 
 from support import targets  # noqa: E402
+from support.fuzz.calls import Dice  # noqa: E402
+
+STARTED = time.monotonic()
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -36,11 +43,21 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, not skip, without the Hugging Face Hub or llm-compressor",
     )
+    parser.addoption("--rounds", type=int, default=1, help="multiplies the random examples")
+    parser.addoption("--seed", type=int, default=0, help="picks other random examples")
+    parser.addoption(
+        "--stop-after",
+        type=float,
+        default=math.inf,
+        metavar="SECONDS",
+        help="skips the rounds that have not begun by then, apart from the first",
+    )
 
 
 def pytest_configure(config):
     for marker in (
         "only(*words): runs `on` only the targets with these words, such as 'torch' or 'cuda'",
+        "fuzz: draws random examples from `dice`, and is marked for that",
         "large: takes gigabytes of GPU memory",
         "real_model: downloads a model, and needs llm-compressor and transformers",
         "sanitize: a quick set that reaches every CUDA kernel, to run under compute-sanitizer",
@@ -60,10 +77,15 @@ def pytest_generate_tests(metafunc):
         words = {word for mark in metafunc.definition.iter_markers("only") for word in mark.args}
         names = [name for name in targets.NAMES if words <= set(name.split("-"))]
         metafunc.parametrize("on", names, indirect=True)
+    if "dice" in metafunc.fixturenames:
+        rounds = range(metafunc.config.getoption("--rounds"))
+        params = [pytest.param(i, id=f"round{i}", marks=pytest.mark.fuzz) for i in rounds]
+        metafunc.parametrize("dice", params, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.callspec.params["dice"] if "dice" in item.fixturenames else 0)
     # JAX never gives memory back, so one worker takes all the large cases.
     for item in items:
         if item.get_closest_marker("large") and hasattr(config, "workerinput"):
@@ -95,3 +117,46 @@ def on(request, find_target):
         yield target
     if request.node.get_closest_marker("large"):
         target.release_memory()
+
+
+@pytest.fixture
+def dice(request):
+    """Random choices, which depend only on `--seed` and on the test's name with its round."""
+    if request.param and time.monotonic() - STARTED > request.config.getoption("--stop-after"):
+        pytest.skip("the time is up")
+    yield Dice(request.config.getoption("--seed"), zlib.crc32(request.node.name.encode()))
+    if request.param:
+        jax.clear_caches()  # a process can map only so many compiled programs
+
+
+@pytest.fixture
+def guard_bands_are_intact(monkeypatch):
+    """Puts torch's results and scratch arrays, full of NaNs, between bands of the same bytes."""
+    if not targets.HAS_TORCH:
+        return lambda: True
+    from support.layouts import GuardBands
+
+    bands = GuardBands()
+    monkeypatch.setattr("jaxquant._frameworks.torch_bridge.allocate", bands.allocate)
+    return bands.are_intact
+
+
+@pytest.fixture
+def record(monkeypatch):
+    """Runs a function on tensors, and returns the bridge and the calls that were made to it."""
+    torch_bridge = pytest.importorskip("jaxquant._frameworks.torch_bridge")
+    bridge = torch_bridge._BRIDGE
+
+    def record(function, *args, **kwargs):
+        calls = []
+
+        def run(*call):
+            calls.append(call)
+            bridge.run(*call)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(torch_bridge, "_BRIDGE", types.SimpleNamespace(run=run))
+            function(*args, **kwargs)
+        return bridge, calls
+
+    return record

@@ -1,7 +1,5 @@
 """Kernels take no memory beyond their results, and write nowhere else."""
 
-import math
-
 import jax
 import pytest
 
@@ -57,26 +55,6 @@ def test_aligned_or_packed_weight_is_not_copied(on, maths):
     for k, lay_out in ((2048, lambda b: b), (2047, jq.pack)):
         a, b = on.put(data.operands(maths, 8, 1024, k))
         assert bytes_beyond_results(on, jq.scaled_matmul, a, lay_out(b)) < 8 * (8 * 1024 * 4)
-
-
-@pytest.fixture
-def guard_bands_are_intact(monkeypatch):
-    """Puts every result and scratch array, full of NaNs, between two bands of the same bytes."""
-    torch = pytest.importorskip("torch")
-    torch_bridge = pytest.importorskip("jaxquant._frameworks.torch_bridge")
-    bands = []
-
-    def allocate(spec, like):
-        dtype = getattr(torch, spec.dtype)
-        size = math.prod(spec.shape) * dtype.itemsize
-        buffer = like.new_full((size + 2 * 4096,), -1, dtype=torch.int8)
-        bands.extend([buffer[:4096], buffer[-4096:]])
-        return buffer[4096:-4096].view(dtype).view(spec.shape)
-
-    monkeypatch.setattr(
-        torch_bridge, "allocate", lambda specs, like: [s and allocate(s, like) for s in specs]
-    )
-    return lambda: bool((torch.cat(bands) == -1).all())
 
 
 # Together these reach every kernel, with partial tiles on every side.

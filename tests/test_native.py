@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import types
 
 import jax
 import numpy as np
@@ -12,24 +11,6 @@ import jaxquant as jq
 
 from support import data, model
 from support.checks import case
-
-
-@pytest.fixture
-def record(monkeypatch):
-    """Runs a function on tensors, and returns the bridge and the calls that were made to it."""
-    torch_bridge = pytest.importorskip("jaxquant._frameworks.torch_bridge")
-    bridge, calls = torch_bridge._BRIDGE, []
-
-    def run(*call):
-        calls.append(call)
-        bridge.run(*call)
-
-    def record(function, *args, **kwargs):
-        monkeypatch.setattr(torch_bridge, "_BRIDGE", types.SimpleNamespace(run=run))
-        function(*args, **kwargs)
-        return bridge, calls
-
-    return record
 
 
 def every_operation(**inputs):
@@ -89,6 +70,9 @@ def test_malformed_calls(on, record):
     ):
         with pytest.raises(ValueError, match=message):
             bridge.run(*call)
+    for value in (None, 2**64, b"int8"):
+        with pytest.raises(TypeError, match="an option is no string"):
+            bridge.run(name, operands, options | {"rule": value})
     with pytest.raises(TypeError, match="no tensor"):
         bridge.run(name, (np.ones((4, 8), np.float32), *operands[1:]), options)
 

@@ -1,4 +1,6 @@
-"""torch matrices that are views into a larger buffer."""
+"""torch tensors that are views into a larger buffer."""
+
+import math
 
 import pytest
 
@@ -41,3 +43,25 @@ def view_of(on, layout, matrix):
     bits = f"int{8 * matrix.itemsize}"
     tensor.view(on.dtype(bits)).copy_(on.put(matrix.view(bits)))
     return tensor
+
+
+class GuardBands:
+    WIDTH = 4096
+
+    def __init__(self):
+        self._bands = []
+
+    def allocate(self, specs, like):
+        return [spec and self._allocate(spec, like) for spec in specs]
+
+    def _allocate(self, spec, like):
+        dtype = getattr(torch, spec.dtype)
+        size = math.prod(spec.shape) * dtype.itemsize
+        buffer = like.new_full((size + 2 * self.WIDTH,), -1, dtype=torch.int8)
+        self._bands += [buffer[: self.WIDTH], buffer[-self.WIDTH :]]
+        return buffer[self.WIDTH : -self.WIDTH].view(dtype).view(spec.shape)
+
+    def are_intact(self):
+        """Those that were made since the last time."""
+        bands, self._bands = self._bands, []
+        return not bands or bool((torch.cat(bands) == -1).all())

@@ -1,0 +1,81 @@
+"""What exported programs hold. A change here stops those that users have stored from opening."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jaxquant import vllm_ops
+from jaxquant._frameworks.jax_kernels import TARGETS
+
+from support import data
+
+# For each class: its static fields as JSON, and the names of its children.
+QUANTIZED = "jaxquant.Quantized", "[[1, -1]]", ["values", "scale", "zero_point"]
+PACKED = "jaxquant.Packed", "[20, 8, 128]", ["_weight", "_sums"]
+HANDLER = "jaxquant.Handler", '["float16", true, false]', ["_packed"]
+
+
+def handler(on):
+    w = data.operand((8, 20), "int8")
+    weight, scales = on.put((w.values.T, w.scale))
+    return vllm_ops.create_onednn_scaled_mm(weight, scales, "float16", True, False)
+
+
+@pytest.mark.only("jax", "cpu")
+def test_pytrees_in_jax(on):
+    pytest.importorskip("flatbuffers")
+    outer = handler(on)
+    stored = bytes(jax.export.export(jax.jit(lambda _: np.int32(0)))(outer).serialize())
+    trees = outer._packed._weight, outer._packed, outer
+    for tree, (name, static, children) in zip(trees, (QUANTIZED, PACKED, HANDLER), strict=True):
+        assert name.encode() in stored
+        assert static.encode() in stored
+        keyed, _ = jax.tree.flatten_with_path(tree, lambda node, tree=tree: node is not tree)
+        assert [key.name for (key,), _ in keyed] == children
+    assert jax.export.deserialize(bytearray(stored)).in_tree == jax.tree.structure(((outer,), {}))
+
+
+@pytest.mark.only("torch", "cpu")
+def test_pytrees_in_torch(on):
+    pytree = pytest.importorskip("torch.utils._pytree")
+
+    def node(kind, children, *inner):
+        name, static, _ = kind
+        context = f"[{json.dumps(children)}, {static}]"
+        return {"type": name, "context": context, "children_spec": list(inner)}
+
+    leaf = {"type": None, "context": None, "children_spec": []}
+    packed = node(PACKED, PACKED[2], node(QUANTIZED, ["values", "scale"], leaf, leaf), leaf)
+    stored = [1, node(HANDLER, HANDLER[2], packed)]
+    spec = pytree.tree_structure(handler(on))
+    assert json.loads(pytree.treespec_dumps(spec)) == stored
+    assert pytree.treespec_loads(json.dumps(stored)) == spec
+
+
+def test_operands_and_options_of_the_native_calls():
+    """XLA finds operands by position and options by name; torch finds both by name."""
+    product = "out_dtype block_scaled fast_accum plan"
+    found = {
+        target: (" ".join(operation.inputs), " ".join(operation.options._fields))
+        for operation, target in TARGETS.items()
+    }
+    assert found == {
+        "jaxquant_quantize_v1": (
+            "x second weight scale zero_point amax_limit low high",
+            "rule group_rows group_columns producer eps amax_floor amax_cap transposed stack_axes",
+        ),
+        "jaxquant_dequantize_v1": ("values scale zero_point", "dtype group_rows group_columns"),
+        "jaxquant_scaled_matmul_v1": (
+            "a a_scale a_zero_point b b_scale b_sums bias index",
+            product,
+        ),
+        "jaxquant_linear_v1": ("x b b_scale bias index", product),
+        "jaxquant_sum_rows_v1": ("values index", ""),
+        "jaxquant_transpose_v1": ("values", ""),
+        "jaxquant_panel_matmul_v1": (
+            "a a_scale a_zero_point panels b_scale b_sums bias index",
+            "out_dtype n cache_size block_scaled",
+        ),
+    }
