@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxquant._arguments import is_number
+from jaxquant._frameworks import framework_of
 from jaxquant._frameworks.base import Framework
 from jaxquant._groups import (
     ACTIVATION_BLOCK,
@@ -47,7 +48,10 @@ def as_weight(name: str, w: Any) -> Weight:
     if isinstance(w, Packed):
         if not isinstance(w._weight, Quantized):
             raise TypeError(f"{name} is a packed float weight, which only linear takes")
+        framework_of(name, w._values)
         q, sums, shape = w._weight, w._sums, w.shape
+        if sums is not None and getattr(sums, "shape", None) != (*shape[:-1], 1):
+            raise ValueError(f"{name} was packed with shape {shape} and has been cut since")
         if w._panel_rows is not None:
             check_panels(name, w)
             cache = w._cache_size

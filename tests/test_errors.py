@@ -225,3 +225,12 @@ def test_mix_of_frameworks(on, find_target, argument):
 def test_mix_of_devices(on, find_target, argument):
     with pytest.raises(ValueError, match=rf"\b{argument} is on .* one device"):
         MIXED[argument](on.put, find_target(f"{on.framework}-cpu").put)
+
+
+@pytest.mark.only("jax", "cpu")
+def test_consumer_checks_an_unflattened_packed(on):
+    a, packed = on.put(SHIFTED), jq.pack(on.put(B))
+    with pytest.raises(TypeError, match=r"b must be a JAX array.* got int"):
+        jq.scaled_matmul(a, jax.tree.map(lambda _: 0, packed))
+    with pytest.raises(ValueError, match=r"b was packed .* cut since"):
+        jq.scaled_matmul(a, jax.tree.map(lambda x: x[:1] if x.dtype == "int32" else x, packed))

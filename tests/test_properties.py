@@ -104,9 +104,12 @@ def test_there_and_back_between_the_frameworks(on, dice, find_target):
 
 
 @pytest.mark.only("torch", "cuda")
-@pytest.mark.parametrize("plan", ["portable", "portable widen=1", "portable m=32 n=32"])
-def test_the_kernel_for_other_gpus(on, dice, plan, guard_bands_are_intact):
-    """On Hopper, no shape with a K leads to it."""
+@pytest.mark.parametrize(
+    "plan",
+    ["portable", "portable widen=1", "portable m=32 n=32", "persistent m=128 n=256 cluster=2"],
+)
+def test_plans_that_the_random_shapes_miss(on, dice, plan, guard_bands_are_intact):
+    """These are for other GPUs, or for products too large for the oracle."""
     size = Draws(dice, on.framework).size
     for maths in data.MATHS:
         m, n, k = (max(size(most), 1) for most in (300, 300, 600))

@@ -77,7 +77,7 @@ class Draws:
         return usual if dice.chance(0.65) else tuple(sides)
 
     def product_sizes(self):
-        """The leading axes, N and K. They reach each tile of each CUDA kernel that Hopper uses."""
+        """The leading axes, N and K. They reach each CUDA kernel, and all but its widest tile."""
         dice = self.dice
         if self.small:
             return self.rows(20), self.size(140), self.size(270)

@@ -20,7 +20,7 @@ class Rounded(NamedTuple):
 
     product: oracle.Product
     dtype: str
-    sums: str = "exact"  # or "fp8", "fp8_fast" or "float"
+    sums: str = "exact"  # or "fp8", "fp8_fast", "float" or "float16"
     spread: np.ndarray | float = 0.0
     depth: int = 0
 
@@ -185,7 +185,10 @@ def scaled_matmul(a, b, bias=None, out_dtype="bfloat16", fast_accum=False, index
     assert a.scale.shape[-1] <= 1 or a.group[1] == b.group[1] == 128 or not a.values.size * n
     assert bias is None or _floats(bias).shape == (n,)
     product, sums = oracle.scaled_matmul(a, b, bias), "fp8_fast" if _flag(fast_accum) else "fp8"
-    if b.values.dtype == np.int8 or all(map(_are_small_integers, (a.values, b.values))):
+    fits_14_bits = (sums == "fp8" or k < 900) and all(
+        map(_are_small_integers, (a.values, b.values))
+    )
+    if b.values.dtype == np.int8 or fits_14_bits:
         return Rounded(product, _float_dtype(out_dtype))
     spread = _spread(oracle.dequantize(a), oracle.dequantize(b), product.exact)
     return Rounded(product, _float_dtype(out_dtype), sums, spread, k)

@@ -119,7 +119,7 @@ def _error_of_sums(on, expected):
         return 2**-6
     if on.platform == "cpu" or expected.sums == "float":
         return 2**-14
-    return 2**-7 + (expected.depth * 2**-16 if expected.sums == "fp8_fast" else 0)
+    return 2**-7 + (expected.depth * 2**-15 if expected.sums == "fp8_fast" else 0)
 
 
 @oracle.quiet

@@ -11,7 +11,8 @@ NUMBERS += (fractions.Fraction(10**400), np.float32(2), np.int64(1))
 NAMES = ("", "no", "int8", "fp8", "float64", "float16", "fp8-block", b"\1\1", float, np.floating)
 CONTAINERS = ([], (1,), (1, 1), [2, -1], (0, 1), (1, 2, 3), (1.0, 1.0), (None, 1), {-1, 1}, {1: 2})
 CONTAINERS += ((((0,), (0,)), ((), ())), (((0.0,), (9,)), ((), ())), ((0, 0), (0, 0)))
-ARRAYS = (np.ones(2, np.float32), np.ones(0, np.float32), np.ones((), np.float32), np.ones(2, "i4"))
+# SiLU is exact for a float32 gate of 32.
+ARRAYS = (*(np.full(shape, 32, np.float32) for shape in (2, 0, ())), np.ones(2, np.int32))
 JUNK = (*NUMBERS, *NAMES, *CONTAINERS, *ARRAYS, None, None, None, object())
 DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float64", FP8)
 
