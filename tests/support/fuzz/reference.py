@@ -314,7 +314,7 @@ def _for_tokens(a, scale, zero_point=None):
         return np.full((*rows, 1), array.item()) if array.size == 1 else array.reshape(*rows, width)
 
     scale = _float32(scale)
-    blocks = scale.ndim > 1 and scale.shape[-1] != 1
+    blocks = (scale.ndim > 1 or a.ndim == 1) and scale.shape[-1:] not in ((), (1,))
     scale = by_token(scale, -(-k // 128) if blocks else 1).astype(F32)
     zero_point = None if zero_point is None else by_token(_int32(zero_point), 1)
     return Codes(a, scale, zero_point, (1, 128) if blocks else PER_ROW)
