@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxquant LANGUAGES CXX)
 
-set(JAXQUANT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to look for nvcc")
+include(cmake/switches.cmake)
+add_switch(JAXQUANT_CUDA "Build the CUDA kernels")
+add_switch(JAXQUANT_ONEDNN "Build with oneDNN")
 option(JAXQUANT_SANITIZE "Build with AddressSanitizer and UBSan; see scripts/sanitize" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -12,15 +14,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              OPTIONAL_COMPONENTS Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
-
-# Sets `variable` to a folder of headers inside a Python package that the build requires.
-function(find_package_headers variable package folder)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set(${variable} "${root}/${folder}" PARENT_SCOPE)
-endfunction()
+include(cmake/dependencies.cmake)
 
 if(JAXQUANT_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
@@ -45,18 +39,15 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE
   csrc/bindings/xla.cc)
 target_include_directories(_core SYSTEM PRIVATE "${XLA_HEADERS}" "${DLPACK_HEADERS}")
 target_link_libraries(_core PRIVATE jaxquant_host jaxquant_cpu)
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")  # for oneDNN
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")  # for oneDNN and libgomp
 install(TARGETS _core LIBRARY DESTINATION jaxquant)
 
-if(JAXQUANT_CUDA AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(NVCC)
-    set(CMAKE_CUDA_COMPILER "${NVCC}")
-  elseif(JAXQUANT_CUDA STREQUAL "AUTO")
-    set(JAXQUANT_CUDA OFF)
-  endif()
-endif()
+bundle_package_licenses(nanobind nanobind)
+bundle_package_licenses(xla jaxlib)
+bundle_package_licenses(dlpack apache-tvm-ffi)
+bundle_licenses(robin-map "${PROJECT_SOURCE_DIR}/licenses/robin-map.txt")
 
+include(cmake/nvcc.cmake)
 if(JAXQUANT_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES 80)  # for CMake's compiler check; each target names its own
   enable_language(CUDA)
@@ -64,6 +55,8 @@ if(JAXQUANT_CUDA)
   target_link_libraries(_core PRIVATE jaxquant_cuda)
   target_compile_definitions(_core PRIVATE
     JQ_WITH_CUDA=1 JQ_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
+  bundle_package_licenses(cutlass nvidia-cutlass)
+  bundle_cuda_licenses()
 else()
   message(WARNING "Building jaxquant for the CPU only. For GPUs, build with nvcc on PATH.")
 endif()

@@ -1,5 +1,3 @@
-set(JAXQUANT_ONEDNN AUTO CACHE STRING "Build with oneDNN: ON, OFF, or AUTO to look for it")
-
 add_library(jaxquant_cpu STATIC
   kernels/portable.cc
   kernels/silu_table.cc
@@ -19,6 +17,13 @@ target_compile_options(jaxquant_cpu PRIVATE
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 target_link_libraries(jaxquant_cpu PRIVATE Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+# libgomp comes with the compiler, so a machine that only runs the wheel may lack it. It keeps its
+# name, which makes the loader give torch and jaxquant one copy, and so one team of threads.
+if(OpenMP_gomp_LIBRARY AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  bundle_library("${OpenMP_gomp_LIBRARY}" libgomp.so.1)
+  bundle_licenses(libgomp "${PROJECT_SOURCE_DIR}/licenses/libgomp.txt")
+endif()
 
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" JAXQUANT_X86)
@@ -47,13 +52,12 @@ if(dnnl_FOUND)
   target_compile_definitions(jaxquant_cpu PUBLIC JQ_WITH_ONEDNN=1)
 
   get_target_property(library DNNL::dnnl LOCATION)
-  file(REAL_PATH "${library}" library)
-  install(FILES "${library}" DESTINATION jaxquant RENAME libdnnl.so.${dnnl_VERSION_MAJOR})
+  bundle_library("${library}" libdnnl.so.${dnnl_VERSION_MAJOR})
   cmake_path(GET library PARENT_PATH folder)
   file(GLOB notices "${folder}/../share/doc/*dnn*/LICENSE"
                     "${folder}/../share/doc/*dnn*/THIRD-PARTY-PROGRAMS")
-  install(FILES ${notices} DESTINATION jaxquant/onednn-licenses)
-elseif(JAXQUANT_ONEDNN AND NOT JAXQUANT_ONEDNN STREQUAL "AUTO")
+  bundle_licenses(onednn ${notices})
+elseif(JAXQUANT_ONEDNN STREQUAL "ON")
   message(FATAL_ERROR "oneDNN needs x86-64, OpenMP, and either its wheel or dnnl_DIR.")
 elseif(JAXQUANT_ONEDNN AND JAXQUANT_X86)
   message(WARNING "Building jaxquant without oneDNN: products will not use VNNI or AMX.")
