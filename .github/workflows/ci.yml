@@ -30,5 +30,9 @@ jobs:
       - name: Install nvcc
         run: |
           pip install --target "$RUNNER_TEMP/cuda" 'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.2'
-          echo "CUDA_HOME=$RUNNER_TEMP/cuda/nvidia/cu13" >> "$GITHUB_ENV"
+          cd "$RUNNER_TEMP/cuda/nvidia/cu13"
+          # Wheels hold no links, and nvcc and CMake look for these two.
+          ln -s lib lib64
+          ln -s libcudart.so.13 lib/libcudart.so
+          echo "CUDA_HOME=$PWD" >> "$GITHUB_ENV"
       - run: .ci/run
