@@ -36,8 +36,8 @@ PLANS = [
     "persistent m=128 n=256 cluster=2",
 ]
 
-# M, N, K. Tiles are partial on every side, and the last two Ks are long enough to wrap any pipeline.
-# With the last, block scales can be fetched four at a time.
+# M, N, K. Tiles are partial on every side, and the last two Ks are long enough to wrap any
+# pipeline. With the last, block scales can be fetched four at a time.
 SHAPES = [
     (1, 8, 16),
     (7, 131, 491),

@@ -89,3 +89,22 @@ def test_default_dtype_and_device_do_not_leak_into_results(on):
     finally:
         torch.set_default_dtype(torch.float32)
     assert [q.scale.dtype for q in on.get(qs)] == [np.float32] * 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse_csr(),
+        lambda x: torch.nested.as_nested_tensor([x, x]),
+    ],
+    ids=["coo", "csr", "nested"],
+)
+def test_tensor_that_is_not_dense_is_refused(convert):
+    w = jq.quantize_weight(torch.ones(8, 16), "int8", contract_axes=1)
+    x = torch.ones(4, 16)
+    jq.linear(x, w)  # so that a like call could be replayed
+    for call in (lambda x: jq.quantize(x, "int8"), lambda x: jq.linear(x, w)):
+        with pytest.raises(TypeError, match="x must be a dense tensor"):
+            call(convert(x))

@@ -16,6 +16,8 @@ def _framework_of_array(name: str, array: Array) -> Framework:
     if torch is not None and isinstance(array, torch.Tensor):
         from jaxquant._frameworks.torch_adapter import TORCH
 
+        if array.layout != torch.strided or array.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or mkldnn one")
         return TORCH
     if isinstance(array, jax.Array | np.ndarray | np.generic):
         return JAX
