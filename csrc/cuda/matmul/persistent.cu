@@ -101,7 +101,8 @@ struct Persistent {
                                     Pipe& pipeline) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     constexpr auto kReadOnce = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
-    const uint64_t weight_hint = int(p.m) <= kM * cluster ? kReadOnce : kHint;
+    // With few rows, all the blocks that need a weight tile read it at about the same time.
+    const uint64_t weight_hint = int(p.m) <= 4 * kM ? kReadOnce : kHint;
     const int matrix = p.stack.read(), mapped_matrix = p.b_matrix_stride ? matrix : 0;
     const int own_half = cute::block_rank_in_cluster() * (kN / 2);
     for_each_tile<kN>(p, cluster, [&](Tile tile) {
