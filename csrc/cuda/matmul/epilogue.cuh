@@ -34,29 +34,6 @@ __device__ __forceinline__ int32_t column_sum(const MatmulParams& p, int column,
   return p.b_sums.data && column < p.n ? *p.b_sums.at(column, matrix) : 0;
 }
 
-// The terms of a tile, for shared memory.
-template <int kRows, int kColumns>
-struct alignas(16) TileTerms {
-  ColumnTerms columns[kColumns];
-  int32_t column_sums[kColumns];
-  RowTerms rows[kRows];
-
-  // By `threads` threads, of which this is number `thread`.
-  __device__ void load(const MatmulParams& p, int row, int column, int matrix, int thread,
-                       int threads) {
-#pragma unroll 1
-    for (int i = thread; i < max(kRows, kColumns); i += threads) {
-      const RowTerms of_row = row_terms(p, row + i);
-      const int32_t sum = column_sum(p, column + i, matrix);
-      const ColumnTerms of_column = column_terms(p, column + i, matrix);
-      if (i < kRows) rows[i] = of_row;
-      if (i >= kColumns) continue;
-      columns[i] = of_column;
-      column_sums[i] = sum;
-    }
-  }
-};
-
 __device__ __forceinline__ float remove_zero_point(int32_t sum, RowTerms row, int32_t column_sum) {
   return float(sum - int64_t{row.zero_point} * column_sum);
 }

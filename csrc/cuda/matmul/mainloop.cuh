@@ -105,23 +105,22 @@ class MainLoop {
   // One step's sums are promoted while the next one's are computed.
   template <bool kFirst, class Chore>
   __device__ __forceinline__ void two_steps(Chore chore) {
+    static_assert(kMath == Math::kFp8);
     float early_sums[kWidth / 2], late_sums[kWidth / 2];
     const Step early = take_step();
-    const auto early_factor = factors();
     start_product(early.rows, early.columns, early_sums, false);
     look_ahead();
     const Step late = take_step();
-    const auto late_factor = factors();
     start_product(late.rows, late.columns, late_sums, false);
     if (kFirst) chore();
 
     wait_for_product<1>(early_sums);
     pipeline_.release(early.stage);
-    promote(early_sums, 0, early_factor, kFirst);
+    promote(early_sums, 0, factors(), kFirst);
     look_ahead();
     wait_for_product(late_sums);
     pipeline_.release(late.stage);
-    promote(late_sums, 0, late_factor, false);
+    promote(late_sums, 0, factors(), false);
   }
 
   Pipeline& pipeline_;

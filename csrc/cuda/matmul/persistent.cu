@@ -12,6 +12,7 @@
 #include "cuda/matmul/mainloop.cuh"
 #include "cuda/matmul/output_stage.cuh"
 #include "cuda/matmul/tensor_map.h"
+#include "cuda/matmul/tile_terms.cuh"
 
 namespace jq::cuda {
 namespace {
@@ -21,7 +22,6 @@ constexpr int kConsumerWarps = 8;
 constexpr int kThreads = 3 * kWarpgroupSize;
 constexpr int kSharedBytes = 227 * 1024 - kStaticSharedBytes;
 constexpr int kBandTiles = 16;
-constexpr int kTermLoaders = 2 * kWarpSize;
 
 struct Maps {
   OperandMaps operands;
@@ -58,8 +58,7 @@ struct Persistent {
   using Pipe = Pipeline<kM, kN, kBlockScaled>;
   using Output = OutputStage<kN>;
 
-  // The place, scales and biases of the tile in hand, which two spare warps fetch during its main
-  // loop.
+  // Of the tile in hand. They arrive during its main loop.
   struct alignas(16) Terms {
     TileTerms<kM, kN> of;
     Tile tile;
@@ -131,12 +130,11 @@ struct Persistent {
   }
 
   __device__ static void load_terms(const MatmulParams& p, int cluster, Terms& terms) {
-    const int matrix = p.stack.read(), first = threadIdx.x % kTermLoaders;
+    const int matrix = p.stack.read();
     uint32_t phase = 0;
     for_each_tile<kN>(p, cluster, [&](Tile tile) {
-      terms.released.wait(phase ^= 1);
-      if (first == 0) terms.tile = tile;
-      terms.of.load(p, tile.row, tile.column, matrix, first, kTermLoaders);
+      terms.of.load(p, tile.row, tile.column, matrix, [&] { terms.released.wait(phase ^= 1); });
+      if (threadIdx.x % kTermLoaders == 0) terms.tile = tile;
       terms.filled.arrive();
     });
   }
@@ -211,10 +209,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   typename P::Pipe pipeline(tiles, control, P::kStages, cluster);
   const int warp = uniform_warp_index();
 
-  if (warp < P::kStages && cute::elect_one_sync()) {
-    pipeline.initialise_filled(warp);
-    pipeline.initialise_released(warp, kConsumerWarps);
-  }
+  if (warp < P::kStages && cute::elect_one_sync()) pipeline.initialise(warp, kConsumerWarps);
   if (warp == kConsumerWarps + 1 && cute::elect_one_sync()) {
     terms.filled.init(kTermLoaders);
     terms.released.init(kConsumerWarps * kWarpSize);
@@ -229,11 +224,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   begin_kernel();
 
   if (warp >= kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp == kConsumerWarps) P::load_tiles(p, maps.operands, cluster, pipeline);
     if (threadIdx.x >= kThreads - kTermLoaders) P::load_terms(p, cluster, terms);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<224>();
     P::consume(p, cluster, warp, pipeline, terms, outputs[warp], tma_stores ? &maps.out : nullptr);
   }
   meet_cluster();  // no block may leave while its partner still signals it

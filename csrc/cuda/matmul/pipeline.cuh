@@ -45,10 +45,9 @@ class Pipeline {
     released_ = __shfl_sync(kAllLanes, lane < sharers ? address : 0, lane);
   }
 
-  // Each by one thread, for every stage, before `fence_barrier_init` and a barrier over the
-  // sharers.
-  __device__ void initialise_filled(int stage) const { control_.filled[stage].init(1); }
-  __device__ void initialise_released(int stage, int consumer_warps) const {
+  // By one thread, for every stage, before `fence_barrier_init` and a barrier over the sharers.
+  __device__ void initialise(int stage, int consumer_warps) const {
+    control_.filled[stage].init(1);
     control_.released[stage].init(consumer_warps * sharers_);
   }
 

@@ -13,9 +13,10 @@ int64_t count_tiles(const MatmulParams& p, int m, int n) {
 int64_t count_steps(const MatmulParams& p) { return ceil_div<int64_t>(p.k, kTileDepth); }
 
 Plan plan_streaming(const MatmulParams& p, const Device& device) {
+  constexpr int n = kStreamingChannels;
   // Split K until most multiprocessors have a block. If K is too short for that, split the rows.
   const int most_splits = std::clamp<int64_t>(count_steps(p) / 2, 1, kMaxCluster);
-  int m = std::clamp<int>(std::bit_ceil<uint64_t>(p.m), 16, 128), n = 64;
+  int m = std::clamp<int>(std::bit_ceil<uint64_t>(p.m), 16, 128);
   while (m > 16 && count_tiles(p, m / 2, n) * most_splits <= device.multiprocessors) m /= 2;
 
   const int64_t tiles = count_tiles(p, m, n);

@@ -10,6 +10,7 @@ namespace jq::cuda {
 
 inline constexpr int kTileDepth = kScaleBlock;  // every kernel steps through K by this much
 inline constexpr int kMaxStages = 8;
+inline constexpr int kStreamingChannels = 64;
 
 enum class Math {
   kInt8,

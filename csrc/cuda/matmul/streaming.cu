@@ -15,7 +15,7 @@
 namespace jq::cuda {
 namespace {
 
-constexpr int kTermLoaders = 2 * kWarpSize;
+constexpr int kChannels = kStreamingChannels;
 constexpr int kHeadStart = 4;  // in steps; more would hold up the loads of the previous kernel
 
 // Each of the 2 ^ `bits` blocks of a cluster takes `steps` of K, and the first `longer` one more.
@@ -24,9 +24,9 @@ struct Split {
   int stages;
 };
 
-template <Math kMath, int kTokens, int kChannels>
+template <Math kMath, int kTokens>
 struct Streaming {
-  using Tile = StreamingTile<kTokens, kChannels>;
+  using Tile = StreamingTile<kTokens>;
   using Pipe = Pipeline<kTokens, kChannels, kMath == Math::kFp8Block>;
   using Sum = SumOf<kMath>;
 
@@ -131,11 +131,11 @@ struct Streaming {
   }
 };
 
-template <Math kMath, int kTokens, int kChannels>
-__global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads)
+template <Math kMath, int kTokens>
+__global__ void __launch_bounds__(Streaming<kMath, kTokens>::kThreads)
     streaming_kernel(const __grid_constant__ OperandMaps maps, const Split split,
                      const MatmulParams p) {
-  using S = Streaming<kMath, kTokens, kChannels>;
+  using S = Streaming<kMath, kTokens>;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
   auto* tiles = reinterpret_cast<typename S::Pipe::Tiles*>(shared);
   auto& control = *reinterpret_cast<typename S::Control*>(tiles + split.stages);
@@ -153,8 +153,7 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads
     } else {
 #pragma unroll 1
       for (int stage = warp; stage < split.stages; stage += S::kWarps - 1) {
-        pipeline.initialise_filled(stage);
-        pipeline.initialise_released(stage, S::kConsumerWarps);
+        pipeline.initialise(stage, S::kConsumerWarps);
       }
     }
   }
@@ -170,8 +169,7 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads
     S::load(p, maps, work, pipeline, head_start);
   } else if (warp >= S::kConsumerWarps) {
     begin_kernel();
-    control.terms.load(p, work.token, work.channel, p.stack.read(), threadIdx.x - S::kConsumers,
-                       kTermLoaders);
+    control.terms.load(p, work.token, work.channel, p.stack.read(), [] {});
     control.terms_loaded.arrive();
   } else {
     begin_kernel();
@@ -179,9 +177,9 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens, kChannels>::kThreads
   }
 }
 
-template <Math kMath, int kTokens, int kChannels>
+template <Math kMath, int kTokens>
 Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
-  using S = Streaming<kMath, kTokens, kChannels>;
+  using S = Streaming<kMath, kTokens>;
   const int64_t blocks_across = ceil_div<int64_t>(p.n, kChannels) * plan.cluster;
   const int64_t blocks_down = ceil_div<int64_t>(p.m, kTokens);
   const int steps = ceil_div<int64_t>(p.k, kTileDepth);
@@ -203,7 +201,7 @@ Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
                      .shared_bytes = S::shared_bytes(split),
                      .cluster = plan.cluster,
                      .blocks_y = unsigned(blocks_down)};
-  return launch(streaming_kernel<kMath, kTokens, kChannels>, grid, queue, maps, split, p);
+  return launch(streaming_kernel<kMath, kTokens>, grid, queue, maps, split, p);
 }
 
 }  // namespace
@@ -213,12 +211,13 @@ Status run_streaming(const MatmulParams& p, const Plan& plan, const Queue& queue
                  plan.stages >= 2 && plan.stages <= kMaxStages,
              "the streaming kernel has a cluster of 1, 2, 4 or 8, and 2 to 8 stages");
   return with_math(math_of(p), [&](auto math) {
-    const auto has_tile = [&](int m, int n) { return plan.m == m && plan.n == n; };
-    if (has_tile(16, 64)) return run<math(), 16, 64>(p, plan, queue);
-    if (has_tile(32, 64)) return run<math(), 32, 64>(p, plan, queue);
-    if (has_tile(64, 64)) return run<math(), 64, 64>(p, plan, queue);
-    if (has_tile(128, 64)) return run<math(), 128, 64>(p, plan, queue);
-    return invalid("the streaming kernel has no such tile");
+    switch (plan.n == kChannels ? plan.m : 0) {
+      case 16: return run<math(), 16>(p, plan, queue);
+      case 32: return run<math(), 32>(p, plan, queue);
+      case 64: return run<math(), 64>(p, plan, queue);
+      case 128: return run<math(), 128>(p, plan, queue);
+      default: return invalid("the streaming kernel has m = 16, 32, 64 or 128, and n = 64");
+    }
   });
 }
 

@@ -1,7 +1,7 @@
 // How the streaming kernel lays a tile of the output over its warpgroups, and stores it.
 #pragma once
 
-#include "cuda/matmul/epilogue.cuh"
+#include "cuda/matmul/tile_terms.cuh"
 #include "cuda/matmul/wgmma.cuh"
 
 namespace jq::cuda {
@@ -10,8 +10,9 @@ struct Place {
   int token, channel;
 };
 
-template <int kTokens, int kChannels>
+template <int kTokens>
 struct StreamingTile {
+  static constexpr int kChannels = kStreamingChannels;
   // Too few tokens to fill wgmma's 64 rows change sides with the channels.
   static constexpr bool kSwapped = kTokens < kWarpgroupRows;
   // Otherwise two warpgroups lie side by side, or one above the other.

@@ -1,4 +1,4 @@
-// The two families of quantising kernels.
+// The quantising kernels.
 #pragma once
 
 #include "core/params.h"
@@ -22,6 +22,7 @@ bool tiles_serve(const QuantizeParams& params);
 bool tiles_fit_one_pass(const QuantizeParams& params);
 Status quantize_tiles(const QuantizeParams& params, Pass pass, const Queue& queue);
 
+// A few thousand plain, contiguous values with one static scale.
 bool is_short_run(const QuantizeParams& params, const Device& device);
 Status quantize_short_run(const QuantizeParams& params, const Queue& queue);
 

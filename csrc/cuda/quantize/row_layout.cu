@@ -75,10 +75,12 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   return layout;
 }
 
-// As many as the chip holds at once, if that is fewer than the rows.
+// As many as the chip holds at once, if that is fewer than the rows. The largest inputs have more
+// chunks to a thread instead, and a residual keeps memory busy without this.
 int count_walkers(const QuantizeParams& p, const Device& device, const RowLayout& layout) {
-  constexpr int kRegisterFile = 64 * 1024;
-  const int resident = kRegisterFile / (kWalkerRegisters * layout.threads);
+  constexpr int kSchedulers = 4, kRegistersOfEach = 16 * 1024;
+  constexpr int kWarps = kSchedulers * (kRegistersOfEach / (kWalkerRegisters * kWarpSize));
+  const int resident = kWarps * kWarpSize / layout.threads;
   const int walkers = resident * device.multiprocessors;
   const bool suits = p.producer == Producer::kRmsNorm && layout.chunks <= kWalkerChunks;
   return suits && resident > 1 && p.rows > walkers ? walkers : 0;

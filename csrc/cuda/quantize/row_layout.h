@@ -51,6 +51,7 @@ struct RowLayout {
 
 // The most chunks that a thread holds, of each input.
 constexpr int max_chunks(Producer producer, DType dtype, Form form) {
+  if (producer == Producer::kSiluMul && form == Form::kGroupTeams) return 2;
   if (dtype == DType::kFloat32 || has_two_inputs(producer) || form == Form::kGroupTeams) return 4;
   return producer == Producer::kPlain || form == Form::kBlockTeams ? 8 : 4;
 }

@@ -108,16 +108,17 @@ auto kernel_for(const RowLayout& layout) {
   if constexpr (kProducer == Producer::kRmsNorm && is_common(kForm)) {
     if (layout.walkers) return walking_norm_kernel<T, kForm>;
   }
-  if constexpr (max_chunks(kProducer, kDTypeOf<T>, kForm) == 8) {
-    if (layout.chunks > 4) return row_kernel<T, kProducer, 8, kForm>;
-  }
   if constexpr (kForm == Form::kBlockTeams) {
     if (layout.chunks == 1) return row_kernel<T, kProducer, 1, kForm>;
   }
-  if constexpr (kProducer == Producer::kSiluMul && is_common(kForm)) {
+  constexpr int kMost = max_chunks(kProducer, kDTypeOf<T>, kForm);
+  if constexpr (kProducer == Producer::kSiluMul && has_block_teams(kForm)) {
     if (layout.chunks <= 2) return row_kernel<T, kProducer, 2, kForm>;
   }
-  return row_kernel<T, kProducer, 4, kForm>;
+  if constexpr (kMost == 8 && kForm != Form::kRagged) {
+    if (layout.chunks <= 4) return row_kernel<T, kProducer, 4, kForm>;
+  }
+  return row_kernel<T, kProducer, kMost, kForm>;
 }
 
 Grid grid_for(const QuantizeParams& p, const RowLayout& layout) {

@@ -9,7 +9,7 @@ namespace jq::cuda {
 // The grid's x runs along a row, and its y and z down the rows. A thread past the last row or
 // group has no elements, but takes part in reductions.
 //
-// Where rows are not aligned, a group's first chunk starts early, so that its codes are aligned.
+// In `Form::kUnaligned`, a group's first chunk starts early, so that its codes are aligned.
 template <int kCount, Form kForm>
 struct Share {
   static constexpr bool kAligned = has_aligned_rows(kForm), kCommon = is_common(kForm);
@@ -20,8 +20,9 @@ struct Share {
   int part;     // which of its group's teams this thread is in
   bool leader;  // the first lane of a team that has elements
   int first_column, step;
-  int begin, end;  // of the group, counted from `first_column`
-  int edge;        // the column of the edge chunk of a ragged row, where `begin` is above 0
+  int begin, end;           // of the group, counted from `first_column`
+  bool holds_edge = false;  // in a ragged row, as its first chunk
+  int edge;                 // that chunk's column
 
   __device__ Share(const QuantizeParams& p, const RowLayout& layout, bool backwards) {
     if constexpr (kCommon) {
@@ -36,6 +37,7 @@ struct Share {
     return group + (kCommon ? row * p.grouping.groups_across : p.grouping.first_group_of_row(row));
   }
 
+  // Not for the edges of a ragged row.
   __device__ Window<kAligned> window(int chunk) const { return {chunk * step, begin, end}; }
 
   // Starts to load the whole chunks, and makes the others zero.
@@ -52,7 +54,7 @@ struct Share {
   // Fills in the partial chunks. This waits for memory, so it comes after every `load`.
   template <class T>
   __device__ __forceinline__ void load_edges(const T* row_start, Chunk<T> (&chunks)[kCount]) const {
-    if (holds_edge()) chunks[0] = load_whole<Bits<T>>(row_start + edge);
+    if (holds_edge) chunks[0] = load_whole<Bits<T>>(row_start + edge);
     for_partial_chunks([&](int i) { chunks[i] = window(i).load_part(row_start + first_column); });
   }
 
@@ -62,7 +64,7 @@ struct Share {
     with_widest_unit<T, kAligned || sizeof(T) == 1>(target, [&]<class Unit>(Unit) {
       for_whole_chunks([&](int i) { store_whole<Unit>(target + i * step, chunks[i]); });
     });
-    if (holds_edge()) store_whole<Bits<T>>(row_start + edge, chunks[0]);
+    if (holds_edge) store_whole<Bits<T>>(row_start + edge, chunks[0]);
     for_partial_chunks([&](int i) { window(i).store_part(target, chunks[i]); });
   }
 
@@ -78,7 +80,7 @@ struct Share {
       if (kForm == Form::kRagged) {
         first_column += -reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row)) % kChunk;
         first_column -= kEdgeChunks * kChunk;
-        begin = thread < kEdgeChunks;
+        holds_edge = thread < kEdgeChunks;
         edge = thread == 0 ? 0 : int(p.columns) - kChunk;
       }
       end = min(int(p.columns) - first_column, layout.chunks * step);
@@ -116,13 +118,12 @@ struct Share {
     end = exists ? min(begin + min(width, int(p.columns) - left), layout.chunks * step) : 0;
   }
 
-  __device__ bool holds_edge() const { return kForm == Form::kRagged && begin > 0; }
-
   template <class Visit>
   __device__ __forceinline__ void for_whole_chunks(Visit visit) const {
+    const bool starts_whole = kAligned || (begin <= 0 && !holds_edge);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if ((kAligned || i > 0 || begin <= 0) && i * step + kChunk <= end) visit(i);
+      if ((i > 0 || starts_whole) && i * step + kChunk <= end) visit(i);
     }
   }
 
