@@ -113,6 +113,29 @@ def test_threads_keep_to_their_limits_and_small_calls_start_none(asked, cores, w
 
 
 @linux
+def test_a_worker_is_woken_away_from_its_caller_but_within_the_affinity():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    script = """
+import os, pathlib, time
+cores = set(sorted(os.sched_getaffinity(0))[:2])
+os.sched_setaffinity(0, cores)
+import numpy as np, jaxquant as jq
+
+x, sizes = np.ones((1024, 256), "float32"), set()
+for _ in range(50):  # a worker that its caller had to wait for gets both cores back
+    jq.quantize(x, "int8").values.block_until_ready()
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    (worker,) = (int(name.parent.name) for name in names if name.read_text() == "jaxquant\\n")
+    assert os.sched_getaffinity(worker) <= cores == os.sched_getaffinity(0)
+    sizes.add(len(os.sched_getaffinity(worker)))
+    time.sleep(0.005)
+print(min(sizes))
+"""
+    assert run_python(script, OMP_NUM_THREADS="2", JAX_PLATFORMS="cpu") == "1"
+
+
+@linux
 @pytest.mark.skipif(not targets.HAS_TORCH, reason="torch is not installed")
 def test_torch_calls_follow_torch_s_threads_and_survive_a_fork():
     if len(os.sched_getaffinity(0)) < 2:

@@ -1,6 +1,7 @@
 #include "cpu/pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
@@ -9,6 +10,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 namespace jq::cpu {
 namespace {
@@ -16,31 +18,38 @@ namespace {
 // Spans the gap between one layer and the next, and is short beside anyone else's use of the core.
 constexpr std::chrono::microseconds kSpinTime(200);
 
-template <class Condition>
-bool spin_until(Condition condition) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int i = 0; i < 32; ++i) {
-      if (condition()) return true;
-#ifdef __x86_64__
-      __builtin_ia32_pause();
-#endif
-    }
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
+constexpr int kNoCore = -1;
+
+#ifdef __linux__
+int current_core() { return sched_getcpu(); }
+
+// Gives `thread` the cores of the calling thread, but for one. A failure costs only time.
+void share_cores(pthread_t thread, int excluded) {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) return;
+  if (excluded != kNoCore) CPU_CLR(excluded, &cores);
+  pthread_setaffinity_np(thread, sizeof(cores), &cores);
 }
+#else
+int current_core() { return kNoCore; }
+void share_cores(pthread_t, int) {}
+#endif
 
 class alignas(64) Worker {
  public:
   explicit Worker(int number) {
     std::thread thread([this, number] { serve(number); });
+    thread_ = thread.native_handle();
 #ifdef __linux__
-    pthread_setname_np(thread.native_handle(), "jaxquant");
+    pthread_setname_np(thread_, "jaxquant");
 #endif
     thread.detach();
   }
 
-  void invite(const std::function<void(int)>& member) {
+  // If no core is idle at that instant, as when XLA's threads spin, Linux wakes a thread on its
+  // waker's core, and leaves the two to take turns there for milliseconds.
+  void invite(const std::function<void(int)>& member, int callers_core) {
+    if (sleepers_ > 0 || core_ == callers_core) keep_off(callers_core);
     member_ = &member;
     announce(kInvited);
   }
@@ -48,7 +57,9 @@ class alignas(64) Worker {
   // Withdraws the invitation, or waits for the work that was begun.
   void dismiss() {
     State invited = kInvited;
-    if (!state_.compare_exchange_strong(invited, kIdle)) await(kIdle);
+    if (state_.compare_exchange_strong(invited, kIdle) || spin_until(kIdle)) return;
+    keep_off(kNoCore);  // it may be waiting for a core, and the caller's is about to be free
+    sleep_until(kIdle);
   }
 
  private:
@@ -62,18 +73,34 @@ class alignas(64) Worker {
     changed_.notify_all();
   }
 
-  void await(State state) {
-    const auto reached = [&] { return state_ == state; };
-    if (spin_until(reached)) return;
+  void keep_off(int core) {
+    if (std::exchange(kept_off_, core) != core) share_cores(thread_, core);
+  }
+
+  bool spin_until(State state) const {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    do {
+      for (int i = 0; i < 32; ++i) {
+        if (state_ == state) return true;
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+      }
+    } while (std::chrono::steady_clock::now() < deadline);
+    return false;
+  }
+
+  void sleep_until(State state) {
     std::unique_lock lock(mutex_);
     ++sleepers_;
-    changed_.wait(lock, reached);
+    changed_.wait(lock, [&] { return state_ == state; });
     --sleepers_;
   }
 
   [[noreturn]] void serve(int number) {
     while (true) {
-      await(kInvited);
+      if (!spin_until(kInvited)) sleep_until(kInvited);
+      core_ = current_core();
       State invited = kInvited;
       if (!state_.compare_exchange_strong(invited, kWorking)) continue;
       (*member_)(number);
@@ -83,6 +110,9 @@ class alignas(64) Worker {
 
   std::atomic<State> state_ = kIdle;
   std::atomic<int> sleepers_ = 0;
+  std::atomic<int> core_ = kNoCore;  // where it last ran
+  int kept_off_ = kNoCore;
+  pthread_t thread_;
   const std::function<void(int)>* member_ = nullptr;
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -108,7 +138,8 @@ void run_in_pool(int size, const std::function<void(int)>& member) {
   } catch (const std::system_error&) {  // the system allows no more threads
     size = int(workers.size()) + 1;
   }
-  for (int i = 0; i < size - 1; ++i) workers[i].invite(member);
+  const int core = current_core();
+  for (int i = 0; i < size - 1; ++i) workers[i].invite(member, core);
   member(0);
   for (int i = 0; i < size - 1; ++i) workers[i].dismiss();
 }
