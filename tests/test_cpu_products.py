@@ -14,7 +14,8 @@ from support.oracle import F32, FP8, Codes
 pytestmark = pytest.mark.only("cpu")
 
 # Tests that go through many shapes use torch alone, which does not compile each.
-# Every tail of a tile of rows, of a panel and of a run; two of oneDNN's slabs; two blocks of rows.
+# Every tail of a tile of rows, of a panel and of a run; two of oneDNN's slabs; two blocks of rows;
+# and streams of unequal lengths, in two slabs.
 SHAPES = [
     (1, 65, 131),
     (2, 64, 64),
@@ -23,6 +24,7 @@ SHAPES = [
     (8, 17, 200),
     (35, 17, 2243),
     (263, 130, 129),
+    (2, 130, 4096 + 1350),
 ]
 
 
@@ -51,6 +53,34 @@ def test_every_edge_with_scales_of_either_sign(on, shape, maths):
         q.scale.flat[::2] *= -1
     bias = data.floats(shape[1:2], "float32")
     assert_product(both_layouts(on, a, b, bias), oracle.scaled_matmul(a, b, bias), "float32")
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("maths", ["fp8", "fp8_block", *data.FLOATS])
+@pytest.mark.parametrize("k", [576, 4096 + 1350])
+def test_a_row_or_two_sum_in_the_order_of_more_rows(on, k, maths):
+    x, w = data.floats((3, k), "float32"), data.floats((130, k), "float32", seed=1)
+    if maths in data.FLOATS:
+        weight = on.put(w.astype(maths))
+    else:
+        weight = jq.quantize_weight(on.put(w), maths.replace("_", "-"), contract_axes=1)
+    one, two, three = (on.call(jq.linear, x[:m], jq.pack(weight)) for m in (1, 2, 3))
+    assert_same_bits(one, three[:1])
+    assert_same_bits(two, three[:2])
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("m", [1, 2, 3, 18])
+def test_a_nan_anywhere_along_k_spoils_its_own_column(on, m):
+    k, n = 4096 + 1350, 130
+    codes = np.zeros((n, k), FP8)
+    spoiled = np.arange(0, n, 3)
+    codes[spoiled, spoiled * (k - 1) // (n - 1)] = np.nan
+    for column in spoiled[::4]:  # alone too, since one NaN has its whole slab searched
+        got = both_layouts(on, whole(np.ones((m, k), FP8)), whole(codes[column : column + 1]))
+        assert np.isnan(got).all()
+    got = both_layouts(on, whole(np.ones((m, k), FP8)), whole(codes))
+    np.testing.assert_array_equal(np.isnan(got), np.broadcast_to(np.arange(n) % 3 == 0, (m, n)))
 
 
 @pytest.mark.parametrize("m", [1, 4, 33])

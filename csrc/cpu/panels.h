@@ -1,8 +1,8 @@
 // The layout in which products read a weight. jaxquant/_panels.py makes the same one.
 //
 // A panel is 64 rows of the weight, with K padded to a multiple of 64, stored as
-// [K / run][64][run]: one stream from start to end. A run is what one lane multiplies at once. This
-// is also what oneDNN calls BA16a64b4a, BA16a64b2a and BA16a64b, so it serves every processor.
+// [K / run][64][run]: one unbroken stretch of memory. A run is what one lane multiplies at once.
+// This is also what oneDNN calls BA16a64b4a, BA16a64b2a and BA16a64b, so it serves every processor.
 #pragma once
 
 #include "core/params.h"

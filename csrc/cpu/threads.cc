@@ -24,7 +24,7 @@
 namespace jq::cpu {
 namespace {
 
-constexpr double kNanosecondsPerThread = 12'000;  // less does not repay waking one
+constexpr double kNanosecondsPerThread = 10'000;  // less does not repay waking one
 
 // XLA's threads flush subnormals. A result must not depend on which thread took a task.
 class DefaultArithmetic {

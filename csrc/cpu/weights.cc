@@ -2,6 +2,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/level.h"
+#include "cpu/prefetch.h"
 
 namespace jq::cpu {
 
@@ -9,13 +10,12 @@ Status CpuBackend::sum_rows(const SumRowsParams& p) const {
   JQ_TRY(check_level());
   constexpr int64_t kTaskBytes = 1 << 17;
   const int64_t offset = p.stack.read() * p.matrix_stride;
-  const int64_t height = ceil_div(kTaskBytes, p.columns + 1);
-  const auto sum = kernels().sum;
+  const int64_t height = round_up<int64_t>(ceil_div(kTaskBytes, p.columns + 1), kStreams);
   const Team team(threading_, 0.05 * p.rows * p.columns);
   team.run(ceil_div(p.rows, height), [&](int64_t task, int) {
-    for (int64_t row = task * height; row < std::min(p.rows, (task + 1) * height); ++row) {
-      p.sums[row] = sum(p.codes.row<int8_t>(row) + offset, p.columns);
-    }
+    const int64_t row = task * height;
+    kernels().sum_rows(p.codes.row<int8_t>(row) + offset, p.codes.stride,
+                       std::min(height, p.rows - row), p.columns, p.sums + row);
   });
   return {};
 }

@@ -8,6 +8,17 @@ enum class Float16 : uint16_t {};
 enum class Bfloat16 : uint16_t {};
 enum class Fp8 : int8_t {};
 
+template <class T>
+constexpr DType kDTypeOf = DType::kFloat32;
+template <>
+constexpr DType kDTypeOf<Float16> = DType::kFloat16;
+template <>
+constexpr DType kDTypeOf<Bfloat16> = DType::kBfloat16;
+template <>
+constexpr DType kDTypeOf<Fp8> = DType::kFp8;
+template <>
+constexpr DType kDTypeOf<int8_t> = DType::kInt8;
+
 // Calls `visit` with a value of the type that holds a float dtype.
 template <class Visit>
 void with_float_type(DType dtype, Visit visit) {
@@ -26,12 +37,6 @@ Vector read(const void* from) {
 template <class Vector>
 void write(Vector vector, void* to) {
   memcpy(to, &vector, sizeof(vector));
-}
-
-// The address may lie past the end of the array.
-void prefetch(const void* base, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead), 0,
-                     2);
 }
 
 Floats magnitude(Floats values) { return Floats(Uints(values) & 0x7fffffff); }

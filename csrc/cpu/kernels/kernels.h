@@ -47,7 +47,7 @@ struct Slab {
   const std::byte* b;
   DType b_dtype;
   int rows, depth;
-  const float* factors;  // if present, multiplies each row's sums
+  const float* factors;  // if present, [blocks of kScaleBlock][rows]; they multiply the sums
   void* totals;          // [rows][kPanelWidth], int32 or float32; the sums are added to these
 };
 
@@ -65,6 +65,7 @@ struct Epilogue {
 };
 
 inline constexpr int kVectorSlabDepth = kScaleBlock;  // the most that `multiply` takes
+inline constexpr int kStreamedRows = 2, kStreamedSlabDepth = 32 * kScaleBlock;  // and `stream`
 
 struct Kernels {
   // Conversions, with the formats' own rounding.
@@ -73,7 +74,8 @@ struct Kernels {
   // Elements are 1, 2 or 4 bytes, and strides count bytes.
   void (*transpose)(const std::byte* in, int64_t in_stride, int64_t rows, int64_t columns,
                     int element_size, std::byte* out, int64_t out_stride);
-  int32_t (*sum)(const int8_t* codes, int64_t count);
+  void (*sum_rows)(const int8_t* codes, int64_t stride, int64_t rows, int64_t columns,
+                   int32_t* sums);
 
   // Producers. All their arrays but `weight` have the one dtype.
   void (*silu_mul)(const void* gate, const void* up, DType dtype, int64_t count, void* out);
@@ -90,6 +92,7 @@ struct Kernels {
   // Products. `prepare` pads `count` activations with zeros, up to `depth`.
   void (*prepare)(const void* a, DType dtype, int count, int depth, Form form, std::byte* out);
   void (*multiply)(const Slab& slab);
+  void (*stream)(const Slab& slab);          // the same sums, for a product that is bound by memory
   void (*multiply_bytes)(const Slab& slab);  // by `Form::kInt8`; null without AVX-512 VNNI
   void (*widen)(const Slab& slab, Form form, std::byte* out);  // to a bfloat16 or float32 panel
   void (*add_sums)(const Slab& slab, const void* sums, const int32_t* excess);

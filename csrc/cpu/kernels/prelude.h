@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "cpu/kernels/kernels.h"
+#include "cpu/prefetch.h"
 
 static_assert(std::endian::native == std::endian::little);
 

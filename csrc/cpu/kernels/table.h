@@ -1,10 +1,13 @@
 // Gathers the kernels, for the vectors that the including file has defined.
 #pragma once
 
+#include "cpu/kernels/activations.h"
+#include "cpu/kernels/around_onednn.h"
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/producers.h"
 #include "cpu/kernels/quantize.h"
+#include "cpu/kernels/stream.h"
 #include "cpu/kernels/weights.h"
 
 namespace jq::cpu {
@@ -15,7 +18,7 @@ constexpr Kernels make_table(void (*multiply_bytes)(const Slab&) = nullptr) {
       .to_float32 = to_float32,
       .from_float32 = from_float32,
       .transpose = transpose,
-      .sum = sum,
+      .sum_rows = sum_rows,
       .silu_mul = silu_mul,
       .add = add,
       .rms_norm = rms_norm,
@@ -24,6 +27,7 @@ constexpr Kernels make_table(void (*multiply_bytes)(const Slab&) = nullptr) {
       .decode = decode,
       .prepare = prepare,
       .multiply = multiply,
+      .stream = stream,
       .multiply_bytes = multiply_bytes,
       .widen = widen_slab,
       .add_sums = add_sums,

@@ -58,21 +58,30 @@ void transpose(const std::byte* in, int64_t in_stride, int64_t rows, int64_t col
   loop(in, in_stride, rows, columns, out, out_stride);
 }
 
-// Wraps around, as it does on a GPU.
-JQ_KERNEL int32_t sum(const int8_t* codes, int64_t count) {
-  constexpr int kLine = 64, kPrefetched = 2048;
-  Uints sums = {};
-  int64_t i = 0;
-  for (; i + kLine <= count; i += kLine) {
-    prefetch(codes + i, kPrefetched);
-    JQ_UNROLL for (int part = 0; part < kLine; part += sizeof(Bytes)) {
-      sums += Uints(sum_bytes(read<Bytes>(codes + i + part)));
+// Sums wrap around, as they do on a GPU. Each stream has a stretch of the rows.
+JQ_KERNEL void sum_rows(const int8_t* codes, int64_t stride, int64_t rows, int64_t columns,
+                        int32_t* sums) {
+  constexpr int kLine = 64;
+  const int64_t stretch = ceil_div<int64_t>(rows, kStreams), whole = columns / kLine * kLine;
+  for (int64_t first = 0; first < stretch; ++first) {
+    const auto row = [=](int stream) { return std::min(first + stream * stretch, rows - 1); };
+    Uints partial[kStreams] = {};
+    for (int64_t i = 0; i < whole; i += kLine) {
+      JQ_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+        const int8_t* line = codes + row(stream) * stride + i;
+        prefetch<Cache::kFirst>(line, kStreamLead);
+        JQ_UNROLL for (int part = 0; part < kLine; part += sizeof(Bytes)) {
+          partial[stream] += Uints(sum_bytes(read<Bytes>(line + part)));
+        }
+      }
+    }
+    JQ_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+      uint32_t total = 0;
+      for (int lane = 0; lane < kLanes; ++lane) total += partial[stream][lane];
+      for (int64_t i = whole; i < columns; ++i) total += codes[row(stream) * stride + i];
+      sums[row(stream)] = int32_t(total);
     }
   }
-  uint32_t total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
-  for (; i < count; ++i) total += codes[i];
-  return int32_t(total);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <dnnl.hpp>
 
 #include "cpu/matmul/primitive_cache.h"
+#include "cpu/prefetch.h"
 #include "cpu/scratch.h"
 
 namespace jq::cpu::onednn {
@@ -20,7 +21,8 @@ using Tag = dnnl::memory::format_tag;
 // An odd number of cache lines, so that the rows of a slab fall into different cache sets.
 constexpr int kSlabDepth = 33 * 64;
 constexpr int64_t kCachedBytes = 256 << 10;
-constexpr int kTileRows = 16;  // of AMX. oneDNN leaves AMX for products of a few rows.
+constexpr int kTasksPerThread = 4;  // so that the others can make up for a slow one
+constexpr int kTileRows = 16;       // of AMX. oneDNN leaves AMX for products of a few rows.
 
 // oneDNN asks OpenMP how many threads to use, both when it plans and when it runs.
 class OneThread {
@@ -111,12 +113,14 @@ class Runner {
   std::unordered_map<int, dnnl::memory> arguments_;
 };
 
-// oneDNN reads with strides, and waits for each line that is not in cache. This reads in order.
+// oneDNN reads with strides, and waits for each line that is not in cache. This reads streams.
 void fetch(const std::byte* data, int64_t bytes) {
-  constexpr int64_t kPrefetched = 2048;
-  for (int64_t i = 0; i < bytes; i += 64) {
-    __builtin_prefetch(data + std::min(i + kPrefetched, bytes), 0, 2);
-    [[maybe_unused]] const std::byte waited_for = *static_cast<const volatile std::byte*>(data + i);
+  const int64_t length = round_up<int64_t>(ceil_div<int64_t>(bytes, kStreams), 64);
+  for (int64_t first = 0; first < length; first += 64) {
+    for (int64_t i = first; i < bytes; i += length) {
+      prefetch(data + i, kStreamLead);
+      [[maybe_unused]] const std::byte waited = *static_cast<const volatile std::byte*>(data + i);
+    }
   }
 }
 
@@ -156,10 +160,12 @@ class OneDnnEngine final : public Engine {
     thread_local Runner runners[2];
     runners[which].run((*primitives_)[which], slab.a, widens_ ? widened_.part(member) : slab.b,
                        in_place ? slab.totals : sums, workspace_.part(member));
-    if (in_place) return;
-    // A row of zeros, shifted like the others, has summed exactly what the shift adds.
-    const int32_t* excess = sums + (blocking().stored_rows - 1) * kPanelWidth;
-    kernels().add_sums(slab, sums, form == Form::kUint8 ? excess : nullptr);
+    if (!in_place) {
+      // A row of zeros, shifted like the others, has summed exactly what the shift adds.
+      const int32_t* excess = sums + (blocking().stored_rows - 1) * kPanelWidth;
+      kernels().add_sums(slab, sums, form == Form::kUint8 ? excess : nullptr);
+    }
+    if (slab.b_dtype == DType::kFp8) kernels().spread_nans(slab);
   }
 
  private:
@@ -224,7 +230,8 @@ std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads, int64_t 
   // Activations too many to stay in cache are fetched once for several panels.
   const int64_t tasks = ceil_div<int64_t>(p.m, rows) * ceil_div<int64_t>(p.n, kPanelWidth);
   const bool stay_in_cache = rows * depth * size_of(form) <= kCachedBytes;
-  const int panels = stay_in_cache ? 1 : std::clamp<int64_t>(tasks / threads, 1, 4);
+  const int panels =
+      stay_in_cache ? 1 : std::clamp<int64_t>(tasks / (kTasksPerThread * threads), 1, 4);
   const CacheKey key = {form, depth, slab_depth, stored_rows};
   return std::make_unique<OneDnnEngine>(
       Blocking{form, slab_depth, rows, stored_rows, panels},

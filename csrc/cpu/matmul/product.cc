@@ -8,6 +8,7 @@
 #include "cpu/level.h"
 #include "cpu/matmul/engine.h"
 #include "cpu/matmul/onednn.h"
+#include "cpu/prefetch.h"
 #include "cpu/scratch.h"
 
 namespace jq::cpu {
@@ -18,22 +19,32 @@ constexpr int64_t kDefaultCacheSize = 128;
 
 class VectorEngine final : public Engine {
  public:
-  VectorEngine(Form form, int rows) : Engine({form, kVectorSlabDepth, rows, rows}) {}
+  VectorEngine(void (*kernel)(const Slab&), Form form, int slab_depth, int rows)
+      : Engine({form, slab_depth, rows, rows}), kernel_(kernel) {}
 
-  void multiply(const Slab& slab, bool, int) override {
-    (blocking().form == Form::kInt8 ? kernels().multiply_bytes : kernels().multiply)(slab);
-  }
+  void multiply(const Slab& slab, bool, int) override { kernel_(slab); }
+
+ private:
+  void (*const kernel_)(const Slab&);
 };
 
-std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads,
+std::unique_ptr<Engine> make_engine(const MatmulParams& p, bool packed, int threads,
                                     [[maybe_unused]] int64_t cache_size) {
 #if JQ_WITH_ONEDNN
   if (auto engine = onednn::make_engine(p, threads, cache_size)) return engine;
 #endif
-  const Form form = p.b.dtype != DType::kInt8  ? Form::kFloat32
-                    : kernels().multiply_bytes ? Form::kInt8
-                                               : Form::kInt16Pairs;
-  return std::make_unique<VectorEngine>(form, rows_per_block(p, threads, 192, 6));
+  const Kernels& k = kernels();
+  const Form form = p.b.dtype == DType::kInt8 ? Form::kInt16Pairs : Form::kFloat32;
+  if (p.m <= kStreamedRows) {
+    // A weight that is packed on the way has small slabs, which stay in the first-level cache.
+    const int depth = packed ? kStreamedSlabDepth : kVectorSlabDepth;
+    return std::make_unique<VectorEngine>(k.stream, form, depth, int(p.m));
+  }
+  const int rows = rows_per_block(p, threads, 192, 6);
+  if (p.b.dtype == DType::kInt8 && k.multiply_bytes) {
+    return std::make_unique<VectorEngine>(k.multiply_bytes, Form::kInt8, kVectorSlabDepth, rows);
+  }
+  return std::make_unique<VectorEngine>(k.multiply, form, kVectorSlabDepth, rows);
 }
 
 double nanoseconds(const MatmulParams& p) {
@@ -51,13 +62,16 @@ class Product {
         depth_(round_up<int64_t>(params.k, kPanelDepthMultiple)),
         threading_(threading),
         team_(threading, nanoseconds(params)),
-        engine_(make_engine(params, team_.size(), cache_size)),
+        engine_(make_engine(params, packed, team_.size(), cache_size)),
         cut_(engine_->blocking()),
         block_bytes_(cut_.stored_rows * depth_ * size_of(cut_.form)),
         blocks_at_once_(std::clamp<int64_t>(kPreparedBytes / (block_bytes_ + 1), 1, blocks())),
         prepared_(blocks_at_once_ * block_bytes_),
         totals_(cut_.stored_rows * kPanelWidth * sizeof(float), team_.size() * cut_.panels),
-        factors_(params.block_scaled ? cut_.block_rows * sizeof(float) : 0, team_.size()),
+        factors_(params.block_scaled
+                     ? scale_blocks(cut_.slab_depth) * cut_.block_rows * sizeof(float)
+                     : 0,
+                 team_.size()),
         slabs_(packed ? 0 : cut_.slab_depth * kPanelWidth, team_.size()) {}
 
   void run() {
@@ -75,6 +89,8 @@ class Product {
 
  private:
   int64_t blocks() const { return ceil_div<int64_t>(p_.m, cut_.block_rows); }
+
+  static int scale_blocks(int depth) { return ceil_div(depth, kScaleBlock); }
 
   int slab_depth(int64_t k) const { return int(std::min<int64_t>(cut_.slab_depth, depth_ - k)); }
 
@@ -107,20 +123,31 @@ class Product {
         visit(first_column + i * kPanelWidth);
       }
     };
-    for_each_panel(
-        [&](int64_t) { memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float)); });
+    for_each_panel([&](int64_t column) {
+      prefetch_scales(column);
+      memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float));
+    });
     for (int64_t k = 0; k < depth_; k += cut_.slab_depth) {
       slab.a = block + slab_offset(k);
       slab.depth = slab_depth(k);
       engine_->expect(slab.a, slab.depth);
       for_each_panel([&](int64_t column) {
         slab.b = weights(column, k, member);
-        if (p_.block_scaled) slab.factors = block_factors(row, slab.rows, column, k, member);
+        if (p_.block_scaled) slab.factors = block_factors(slab, row, column, k, member);
         engine_->multiply(slab, k == 0, member);
-        if (p_.b.dtype == DType::kFp8) kernels_.spread_nans(slab);
       });
     }
     for_each_panel([&](int64_t column) { finish(slab, row, column); });
+  }
+
+  bool has_row_scales() const { return p_.b_scale.data && !p_.block_scaled; }
+
+  // With a small K, waiting for them at the end would be a good part of the task.
+  void prefetch_scales(int64_t column) const {
+    if (!has_row_scales()) return;
+    for (int i = 0; i < panel_width(column); i += 64 / sizeof(float)) {
+      prefetch<Cache::kFirst>(p_.b_scale.at(column + i, matrix_));
+    }
   }
 
   int panel_width(int64_t column) const {
@@ -143,10 +170,16 @@ class Product {
     return slab;
   }
 
-  const float* block_factors(int64_t row, int rows, int64_t column, int64_t k, int member) const {
+  const float* block_factors(const Slab& slab, int64_t row, int64_t column, int64_t k,
+                             int member) const {
     float* factors = factors_.part<float>(member);
-    const float b_scale = p_.b_scale.at(column / kScaleBlock, matrix_)[k / kScaleBlock];
-    for (int i = 0; i < rows; ++i) factors[i] = p_.a_scale.at(row + i)[k / kScaleBlock] * b_scale;
+    const float* b_scales = p_.b_scale.at(column / kScaleBlock, matrix_);
+    for (int j = 0; j < scale_blocks(slab.depth); ++j) {
+      const int64_t block = k / kScaleBlock + j;
+      for (int i = 0; i < slab.rows; ++i) {
+        factors[j * slab.rows + i] = p_.a_scale.at(row + i)[block] * b_scales[block];
+      }
+    }
     return factors;
   }
 
@@ -156,7 +189,7 @@ class Product {
                   .rows = slab.rows,
                   .columns = panel_width(column),
                   .out = {address(p_.out, row, column), p_.out.stride, p_.out.dtype}};
-    const bool scaled = p_.b_scale.data && !p_.block_scaled;
+    const bool scaled = has_row_scales();
     if (scaled) e.a_scale = {p_.a_scale.at(row), p_.a_scale.row_stride};
     for (int i = 0; i < e.columns; ++i) {
       e.b_scale[i] = scaled ? *p_.b_scale.at(column + i, matrix_) : 1.0f;
