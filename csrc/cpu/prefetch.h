@@ -5,8 +5,8 @@
 
 namespace jq::cpu {
 
-// A core reads memory fastest if it takes turns at this many places, and asks this far ahead.
-inline constexpr int kStreams = 4, kStreamLead = 1024;
+// A core reads memory fastest if it takes turns at this many places.
+inline constexpr int kStreams = 4;
 
 enum class Cache { kSecond = 2, kFirst = 3 };  // levels, as `__builtin_prefetch` numbers them
 

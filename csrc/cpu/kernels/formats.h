@@ -4,6 +4,8 @@
 namespace jq::cpu {
 namespace {
 
+constexpr int kStreamLead = 32 * sizeof(Floats);  // how far ahead a stream is prefetched
+
 enum class Float16 : uint16_t {};
 enum class Bfloat16 : uint16_t {};
 enum class Fp8 : int8_t {};

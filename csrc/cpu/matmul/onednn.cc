@@ -21,8 +21,7 @@ using Tag = dnnl::memory::format_tag;
 // An odd number of cache lines, so that the rows of a slab fall into different cache sets.
 constexpr int kSlabDepth = 33 * 64;
 constexpr int64_t kCachedBytes = 256 << 10;
-constexpr int kTasksPerThread = 4;  // so that the others can make up for a slow one
-constexpr int kTileRows = 16;       // of AMX. oneDNN leaves AMX for products of a few rows.
+constexpr int kTileRows = 16;  // of AMX. oneDNN leaves AMX for products of a few rows.
 
 // oneDNN asks OpenMP how many threads to use, both when it plans and when it runs.
 class OneThread {
@@ -115,10 +114,11 @@ class Runner {
 
 // oneDNN reads with strides, and waits for each line that is not in cache. This reads streams.
 void fetch(const std::byte* data, int64_t bytes) {
+  constexpr int64_t kPrefetched = 2048;
   const int64_t length = round_up<int64_t>(ceil_div<int64_t>(bytes, kStreams), 64);
   for (int64_t first = 0; first < length; first += 64) {
     for (int64_t i = first; i < bytes; i += length) {
-      prefetch(data + i, kStreamLead);
+      prefetch(data + i, kPrefetched);
       [[maybe_unused]] const std::byte waited = *static_cast<const volatile std::byte*>(data + i);
     }
   }
@@ -186,7 +186,8 @@ Form form_for(const MatmulParams& p) {
 // they fetch.
 int few_rows(DType weight) {
   if (level() < Level::kAvx512Vnni) return 2;
-  return weight == DType::kInt8 ? 32 : 16;
+  if (weight != DType::kInt8) return 16;
+  return level() == Level::kAmx ? kTileRows - 1 : 32;
 }
 
 Level level_of(dnnl::cpu_isa isa) {
@@ -230,8 +231,7 @@ std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads, int64_t 
   // Activations too many to stay in cache are fetched once for several panels.
   const int64_t tasks = ceil_div<int64_t>(p.m, rows) * ceil_div<int64_t>(p.n, kPanelWidth);
   const bool stay_in_cache = rows * depth * size_of(form) <= kCachedBytes;
-  const int panels =
-      stay_in_cache ? 1 : std::clamp<int64_t>(tasks / (kTasksPerThread * threads), 1, 4);
+  const int panels = stay_in_cache ? 1 : std::clamp<int64_t>(tasks / threads, 1, 4);
   const CacheKey key = {form, depth, slab_depth, stored_rows};
   return std::make_unique<OneDnnEngine>(
       Blocking{form, slab_depth, rows, stored_rows, panels},
