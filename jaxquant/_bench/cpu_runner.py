@@ -45,6 +45,17 @@ def _for_route(route: str, tree: Any) -> Any:
     return torch_exchange.to_torch(tree)
 
 
+def _turns(contestants: Sequence[Contestant]) -> Iterator[Contestant]:
+    """Each round takes one framework after another. Whoever comes first after the pause between
+    them finds the cores asleep, so that place goes round.
+    """
+    routes = sorted({each.route for each in contestants})
+    for number, route in itertools.product(range(ROUNDS), routes):
+        group = [each for each in contestants if each.route == route]
+        first = number % len(group)
+        yield from group[first:] + group[:first]
+
+
 class _Ring:
     """Enough copies of an input that each has left the caches when its turn comes again."""
 
@@ -67,7 +78,7 @@ class CpuRunner:
             entrants = (entrant for case in cases for entrant in case.contestants)
             everyone = [each for each in entrants if isinstance(each, Contestant)]
             jobs = {_job(contestant): contestant for contestant in everyone}
-            outcomes = self._measure(sorted(jobs.values(), key=lambda each: each.route))
+            outcomes = self._measure(list(jobs.values()))
             by_contestant = {each: outcomes[jobs[_job(each)]] for each in everyone}
             yield [make_row(case, by_contestant) for case in cases]
 
@@ -120,13 +131,13 @@ class CpuRunner:
         batches = {each: entry for each, entry in entries.items() if isinstance(entry, Batch)}
         seconds: dict[Contestant, list[float]] = {each: [] for each in batches}
         last_route = None
-        for _, (each, batch) in itertools.product(range(ROUNDS), batches.items()):
+        for each in _turns(list(batches)):
             if sum(seconds[each]) > _ENOUGH_SECONDS:
                 continue
             if each.route != last_route:
                 time.sleep(_SETTLING_SECONDS)
             last_route, start = each.route, time.perf_counter()
-            batch.run()
+            batches[each].run()
             seconds[each].append(time.perf_counter() - start)
         return {
             each: entry
