@@ -131,6 +131,14 @@ def test_bad_arguments_are_refused(tmp_path):
     for capacity in (11, CONTEXT + 1):
         with pytest.raises(ValueError, match="capacity must be"):
             model.prefill(TOKENS, capacity)
+    logits, cache = model.prefill(TOKENS, jax.numpy.int32(12))
+    with pytest.raises(TypeError, match="cache must be what prefill returned, got tuple"):
+        model.decode(TOKENS[:, 0], (logits, cache))
+    deeper = llama.Cache(cache._blocks * 2, 5)
+    narrower = jax.tree.map(lambda a: a[..., :2] if np.ndim(a) else 5, cache)
+    for other in (deeper, narrower):
+        with pytest.raises(ValueError, match="a model of another shape"):
+            model.decode(TOKENS[:, 0], other)
     with pytest.raises(ValueError, match="scheme must be"):
         llama.load(tmp_path, "int4")
     with pytest.raises(checkpoint.CheckpointError, match="already quantised"):

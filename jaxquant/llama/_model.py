@@ -92,8 +92,8 @@ class Llama:
         room for `capacity` tokens, the prompt's included.
         """
         tokens = self._check_tokens(token_ids, "B", "T")
-        length = tokens.shape[1]
-        if not length <= operator.index(capacity) <= self._config.context:
+        length, capacity = tokens.shape[1], operator.index(capacity)
+        if not length <= capacity <= self._config.context:
             raise ValueError(
                 f"capacity must be from the prompt's {length} tokens to the context's "
                 f"{self._config.context}, got {capacity}"
@@ -106,6 +106,7 @@ class Llama:
         cache, which takes over the memory of the old one.
         """
         tokens = self._check_tokens(token_ids, "B")
+        self._check_cache(cache)
         if len(tokens) != (batch := len(cache._blocks[0][0]) // self._config.kv_heads):
             raise ValueError(f"token_ids must have the cache's batch of {batch}, got {len(tokens)}")
         if not isinstance(cache.length, jax.core.Tracer) and cache.length >= cache.capacity:
@@ -115,6 +116,14 @@ class Llama:
 
     def __repr__(self) -> str:
         return f"Llama({self._config.layers} layers of width {self._config.width})"
+
+    def _check_cache(self, cache: Cache) -> None:
+        if not isinstance(cache, Cache):
+            raise TypeError(f"cache must be what prefill returned, got {type(cache).__name__}")
+        config, (groups, _, head_dim) = self._config, cache._blocks[0][0].shape
+        same_heads = head_dim == config.head_dim and groups % config.kv_heads == 0
+        if len(cache._blocks) != config.layers or not same_heads:
+            raise ValueError("cache comes from a model of another shape")
 
     def _check_tokens(self, token_ids: Any, *axes: str) -> Array:
         # Ids on the device are not waited for. A bad one there gives NaN.
