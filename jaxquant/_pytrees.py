@@ -1,6 +1,7 @@
 """Immutable containers that are pytrees in JAX, and in torch once it is in use."""
 
 import json
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
@@ -48,12 +49,21 @@ def static_from_json(text: str | bytes) -> Any:
     return restore(json.loads(text))
 
 
+def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    """Every jitted call flattens every weight, so this is worth doing in C."""
+    if len(names) > 1:
+        return operator.attrgetter(*names)
+    return lambda tree: tuple([getattr(tree, name) for name in names])
+
+
 def _register_with_jax(cls: type[Pytree]) -> None:
     keys = [jax.tree_util.GetAttrKey(name) for name in cls._arrays]
+    arrays, static = _getter(cls._arrays), _getter(cls._static)
     jax.tree_util.register_pytree_with_keys(
         cls,
         lambda tree: ([(key, getattr(tree, key.name)) for key in keys], tree._static_values()),
         cls._unflatten,
+        lambda tree: (arrays(tree), static(tree)),
     )
     jax.export.register_pytree_node_serialization(
         cls,

@@ -102,11 +102,13 @@ def device_times(batches: Sequence[Batch], tracer: Tracer, rounds: int = ROUNDS)
     return [_timing(runs[i :: len(batches)], batch.calls) for i, batch in enumerate(batches)]
 
 
-def wall_times(batches: Sequence[Batch], rounds: int = ROUNDS) -> list[Timing]:
+def wall_times(batches: Sequence[Batch], rounds: int = ROUNDS, pause_s: float = 0) -> list[Timing]:
     """Median elapsed times, with the batches taking turns."""
     microseconds: list[list[float]] = [[] for _ in batches]
     for _ in range(rounds):
         for samples, batch in zip(microseconds, batches, strict=True):
+            if pause_s:
+                time.sleep(pause_s)
             start = time.perf_counter()
             batch.run()
             samples.append((time.perf_counter() - start) * 1e6 / batch.calls)

@@ -142,5 +142,7 @@ def _measure(cases: Sequence[Case], entries: dict[Contestant, Any]) -> dict[Cont
         elif wrong := unless_within(each.problem.error(found, exact), each.problem.tolerance):
             outcomes[each] = wrong
     right = [each for each in entries if each not in outcomes]
-    timings = clock.wall_times([entries[each].batch for each in right])
+    # On a CPU, XLA is still freeing one decoder's temporaries when the next would start.
+    pause_s = 0.1 if jax.default_backend() == "cpu" else 0
+    timings = clock.wall_times([entries[each].batch for each in right], pause_s=pause_s)
     return outcomes | dict(zip(right, timings, strict=True))
