@@ -184,10 +184,10 @@ Form form_for(const MatmulParams& p) {
 
 // Up to this many rows a product is bound by memory, and only the vector kernels multiply while
 // they fetch.
-int few_rows(DType weight, bool tiles) {
+int few_rows(DType weight) {
   if (level() < Level::kAvx512Vnni) return 2;
-  if (tiles) return kTileRows - 1;
-  return weight == DType::kInt8 ? 32 : 16;
+  if (weight != DType::kInt8) return 16;
+  return level() == Level::kAmx ? kTileRows - 1 : 32;
 }
 
 Level level_of(dnnl::cpu_isa isa) {
@@ -221,12 +221,12 @@ std::string version() {
 std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads, int64_t cache_size) {
   const Form form = form_for(p);
   if (level() < (p.b.dtype == DType::kInt8 ? Level::kAvxVnni : Level::kAvx512Vnni)) return nullptr;
-  const bool tiles = level() == Level::kAmx && form != Form::kFloat32;
-  if (p.k == 0 || p.m <= few_rows(p.b.dtype, tiles)) return nullptr;
+  if (p.k == 0 || p.m <= few_rows(p.b.dtype)) return nullptr;
 
   const int64_t depth = round_up<int64_t>(p.k, kPanelDepthMultiple);
   const int slab_depth = std::min<int64_t>(depth, p.block_scaled ? kScaleBlock : kSlabDepth);
   const int rows = rows_per_block(p, threads, size_of(form) == 1 ? 256 : 128, kTileRows);
+  const bool tiles = level() == Level::kAmx && form != Form::kFloat32;
   const int stored_rows = tiles ? round_up(rows, kTileRows) : rows + (form == Form::kUint8);
   // Activations too many to stay in cache are fetched once for several panels.
   const int64_t tasks = ceil_div<int64_t>(p.m, rows) * ceil_div<int64_t>(p.n, kPanelWidth);
