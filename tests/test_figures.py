@@ -21,7 +21,6 @@ sys.path.append(str(ROOT / "docs"))
 from figures import cells, pages  # noqa: E402
 
 
-@pytest.mark.skipif(not RESULTS.exists(), reason="no results are stored")
 def test_the_docs_show_the_stored_results():
     """`python -m docs.figures` brings them up to date."""
     records = pages.read_results(RESULTS)
