@@ -1,7 +1,7 @@
 """What ten thousand calls leave behind.
 
-The counts are those of the whole process, so measure in a fresh one. After a GPU profiler has
-once run, for one, its library keeps host memory for every later launch.
+The counts are those of the whole process, so measure in a fresh one. Once the benchmark has
+profiled in a process, for one, CUPTI keeps 32 bytes for every later kernel launch.
 """
 
 import ctypes
