@@ -15,7 +15,7 @@ pytestmark = pytest.mark.only("cpu")
 
 # Tests that go through many shapes use torch alone, which does not compile each.
 # Every tail of a tile of rows, of a panel and of a run; two of oneDNN's slabs; two blocks of rows;
-# and streams of unequal lengths, in two slabs.
+# streams of unequal lengths, in two slabs; and both sides of each end of the AMX kernel's range.
 SHAPES = [
     (1, 65, 131),
     (2, 64, 64),
@@ -25,6 +25,11 @@ SHAPES = [
     (35, 17, 2243),
     (263, 130, 129),
     (2, 130, 4096 + 1350),
+    (4, 70, 130),
+    (17, 130, 1100),
+    (150, 65, 700),
+    (256, 17, 70),
+    (257, 17, 2243),
 ]
 
 
@@ -83,7 +88,7 @@ def test_a_nan_anywhere_along_k_spoils_its_own_column(on, m):
     np.testing.assert_array_equal(np.isnan(got), np.broadcast_to(np.arange(n) % 3 == 0, (m, n)))
 
 
-@pytest.mark.parametrize("m", [1, 4, 33])
+@pytest.mark.parametrize("m", [1, 4, 33, 257])
 def test_all_127_at_depth_32_gives_516128(on, m):
     a, b = (whole(np.full((rows, 32), 127, np.int8)) for rows in (m, 64))
     assert (both_layouts(on, a, b) == 516_128).all()
@@ -114,7 +119,7 @@ def test_int8_epilogue_has_the_bits_of_one_fused_multiply_add(on, zero_point):
 
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("swap", [False, True], ids=["weight", "activation"])
-@pytest.mark.parametrize("rows", [2, 7, 18])
+@pytest.mark.parametrize("rows", [2, 4, 7, 18, 257])
 def test_every_fp8_code_is_read_exactly(on, rows, swap):
     """Subnormals too; and a NaN spoils its own row alone."""
     codes = np.zeros((256, 131), np.uint8)
@@ -141,7 +146,7 @@ def test_packed_float_weight(on, x_dtype, w_dtype):
             np.testing.assert_array_equal(got, exact.astype(F32), strict=True)
 
 
-@pytest.mark.parametrize("m", [1, 20])
+@pytest.mark.parametrize("m", [1, 20, 257])
 def test_bfloat16_sums_in_float32_and_adds_the_bias_before_it_rounds(on, m):
     """4,099 ones: bfloat16 would stop counting at 256, or round the sum to 4,096."""
     x, w = np.ones((m, 4099), "bfloat16"), np.ones((3, 4099), "bfloat16")
@@ -172,4 +177,4 @@ def test_one_packed_weight_serves_several_threads_at_once(on):
             assert_product(on.call(multiply, a, packed, bias), expected, "bfloat16")
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, [40, 1, 17, 96] * 2))
+        list(pool.map(work, [40, 1, 17, 96, 300] * 2))

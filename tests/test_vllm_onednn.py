@@ -100,7 +100,7 @@ def test_cache_holds_as_many_primitives_as_asked(on):
         weight = on.put(np.ones((k, 4096), np.int8))
         handler = vllm_ops.create_onednn_scaled_mm(weight, 1.0, "float32", False, False, size)
         before = _core.cached_onednn_primitives()
-        for m in (48, 64, 80, 96, 48):
+        for m in (288, 320, 352, 384, 288):  # enough to reach oneDNN at every level
             x = np.ones((m, k), np.int8)
             assert (
                 on.call(vllm_ops.onednn_scaled_mm, handler, x, None, 1.0, None, None, None) == k

@@ -47,7 +47,7 @@ if(dnnl_FOUND)
   if(dnnl_VERSION VERSION_LESS 3.2 OR NOT DNNL_CPU_RUNTIME STREQUAL "OMP")
     message(FATAL_ERROR "The oneDNN in ${dnnl_DIR} must be 3.2 or later, and built for OpenMP.")
   endif()
-  target_sources(jaxquant_cpu PRIVATE kernels/avx512.cc matmul/onednn.cc)
+  target_sources(jaxquant_cpu PRIVATE kernels/avx512.cc matmul/amx.cc matmul/onednn.cc)
   target_link_libraries(jaxquant_cpu PRIVATE DNNL::dnnl)
   target_compile_definitions(jaxquant_cpu PUBLIC JQ_WITH_ONEDNN=1)
 

@@ -79,7 +79,8 @@ std::string describe() {
   std::string text = level_names().back();
   text += level() == Level::kPortable    ? " (generic vector kernels"
           : level() < Level::kAvx512Vnni ? " (AVX2 kernels"
-                                         : " (AVX-512 kernels";
+          : level() < Level::kAmx        ? " (AVX-512 kernels"
+                                         : " (AVX-512 and AMX kernels";
 #if JQ_WITH_ONEDNN
   if (level() > Level::kAvx2) {
     text += ", and oneDNN " + onednn::version() + " for ";

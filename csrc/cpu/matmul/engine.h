@@ -1,4 +1,4 @@
-// What multiplies one slab: the vector kernels, or oneDNN.
+// What multiplies one slab: the vector kernels, AMX's tiles, or oneDNN.
 #pragma once
 
 #include <algorithm>
@@ -32,6 +32,10 @@ class Engine {
  private:
   Blocking blocking_;
 };
+
+inline bool fits_bfloat16(const MatmulParams& p) {
+  return p.b.dtype == DType::kFp8 || (p.a.dtype == DType::kBfloat16 && p.b.dtype == p.a.dtype);
+}
 
 // Cuts M into equal blocks of at most `most` rows, and into enough to give each thread a task.
 inline int rows_per_block(const MatmulParams& p, int threads, int most, int multiple) {

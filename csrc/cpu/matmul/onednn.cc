@@ -9,6 +9,7 @@
 #include <dnnl.hpp>
 
 #include "cpu/matmul/primitive_cache.h"
+#include "cpu/matmul/tiles.h"
 #include "cpu/prefetch.h"
 #include "cpu/scratch.h"
 
@@ -21,7 +22,7 @@ using Tag = dnnl::memory::format_tag;
 // An odd number of cache lines, so that the rows of a slab fall into different cache sets.
 constexpr int kSlabDepth = 33 * 64;
 constexpr int64_t kCachedBytes = 256 << 10;
-constexpr int kTileRows = 16;  // of AMX. oneDNN leaves AMX for products of a few rows.
+using amx::kTileRows;  // oneDNN leaves AMX for fewer rows
 
 // oneDNN asks OpenMP how many threads to use, both when it plans and when it runs.
 class OneThread {
@@ -177,17 +178,14 @@ class OneDnnEngine final : public Engine {
 // VNNI multiplies unsigned bytes by signed ones.
 Form form_for(const MatmulParams& p) {
   if (p.b.dtype == DType::kInt8) return level() == Level::kAmx ? Form::kInt8 : Form::kUint8;
-  const bool fits =
-      p.b.dtype == DType::kFp8 || (p.a.dtype == DType::kBfloat16 && p.b.dtype == DType::kBfloat16);
-  return fits && level() >= Level::kAvx512Bf16 ? Form::kBfloat16 : Form::kFloat32;
+  return fits_bfloat16(p) && level() >= Level::kAvx512Bf16 ? Form::kBfloat16 : Form::kFloat32;
 }
 
-// Up to this many rows a product is bound by memory, and only the vector kernels multiply while
-// they fetch.
+// Up to this many rows a product is bound by memory, and oneDNN does not multiply while it
+// fetches.
 int few_rows(DType weight) {
   if (level() < Level::kAvx512Vnni) return 2;
-  if (weight != DType::kInt8) return 16;
-  return level() == Level::kAmx ? kTileRows - 1 : 32;
+  return weight == DType::kInt8 ? 32 : 16;
 }
 
 Level level_of(dnnl::cpu_isa isa) {

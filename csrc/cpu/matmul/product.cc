@@ -6,6 +6,7 @@
 #include "cpu/backend.h"
 #include "cpu/bytes.h"
 #include "cpu/level.h"
+#include "cpu/matmul/amx.h"
 #include "cpu/matmul/engine.h"
 #include "cpu/matmul/onednn.h"
 #include "cpu/prefetch.h"
@@ -31,6 +32,7 @@ class VectorEngine final : public Engine {
 std::unique_ptr<Engine> make_engine(const MatmulParams& p, bool packed, int threads,
                                     [[maybe_unused]] int64_t cache_size) {
 #if JQ_WITH_ONEDNN
+  if (auto engine = amx::make_engine(p, packed, threads)) return engine;
   if (auto engine = onednn::make_engine(p, threads, cache_size)) return engine;
 #endif
   const Kernels& k = kernels();
