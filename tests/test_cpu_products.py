@@ -75,7 +75,7 @@ def test_a_row_or_two_sum_in_the_order_of_more_rows(on, k, maths):
 
 
 @pytest.mark.only("torch")
-@pytest.mark.parametrize("m", [1, 2, 3, 18])
+@pytest.mark.parametrize("m", [1, 2, 3, 18, 257])
 def test_a_nan_anywhere_along_k_spoils_its_own_column(on, m):
     k, n = 4096 + 1350, 130
     codes = np.zeros((n, k), FP8)
@@ -94,7 +94,7 @@ def test_all_127_at_depth_32_gives_516128(on, m):
     assert (both_layouts(on, a, b) == 516_128).all()
 
 
-@pytest.mark.parametrize("m", [2, 18, 34])
+@pytest.mark.parametrize("m", [2, 18, 34, 257])
 def test_the_last_unit_of_the_largest_sums_is_right(on, m):
     """The zero point takes all but a few units away, so a sum that went through a float shows."""
     k = 131_071

@@ -14,7 +14,8 @@ from support.checks import assert_product, assert_same_bits, case
 
 pytestmark = pytest.mark.only("cpu")
 
-ROW_ORDERS = ((16, 1, 32, 128, 64), (1, 17, 1, 31, 17))
+# Only the last reaches oneDNN at every level.
+ROW_ORDERS = ((16, 1, 32, 128, 64), (1, 17, 1, 31, 17), (300, 257, 330))
 SMALL = ((256, 128), (1023, 491), (1001, 15))
 LARGE = ((4096, 4096), (16384, 4096))
 CHECKED_COLUMNS = slice(None, None, 61)  # of a large weight: one or two in each panel

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/activations.h"
-#include "cpu/kernels/around_onednn.h"
+#include "cpu/kernels/around_engines.h"
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/producers.h"

@@ -1,4 +1,4 @@
-// What oneDNN needs done to a slab's weights before its product, and to its sums after.
+// What oneDNN and AMX need done to a slab's weights before their product, and to its sums after.
 #pragma once
 
 #include "cpu/kernels/slab.h"
