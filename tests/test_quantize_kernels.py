@@ -89,9 +89,11 @@ def test_given_range_replaces_the_measured_one(on, producer, group):
 
 @pytest.mark.sanitize
 @pytest.mark.only("cuda")
-@pytest.mark.parametrize(("shape", "dtype"), [((1700, 1032), "float16"), ((900, 4096), "bfloat16")])
+@pytest.mark.parametrize(("shape", "dtype"), [((3000, 1040), "float16"), ((900, 4096), "bfloat16")])
 def test_norm_of_more_rows_than_the_chip_holds_at_once(on, shape, dtype):
+    """Blocks take unequal numbers of rows."""
     modes = [data.RULES[name] for name in ("int8_static", "fp8_row", "fp8_group128")]
+    modes += [mode | {"amax_limit": np.array(0.75, "float32")} for mode in modes[1:]]
     inputs = data.producer_inputs("rms_norm_quantize", shape, dtype)
     check_producer(on, "rms_norm_quantize", inputs, modes)
 
@@ -102,6 +104,16 @@ def test_norm_of_more_rows_than_the_chip_holds_at_once(on, shape, dtype):
 def test_rows_that_start_at_every_alignment(on, width, producer):
     modes = [data.RULES[name] for name in ("int8_static", "int8_row", "fp8_row")]
     check_producer(on, producer, data.producer_inputs(producer, (9, width)), modes)
+
+
+@pytest.mark.sanitize
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("producer", data.PRODUCERS)
+def test_last_group_of_every_length(on, producer, guard_bands_are_intact):
+    for width in range(1024 + 8, 1024 + 129, 8):
+        inputs = data.producer_inputs(producer, (3, width))
+        check_producer(on, producer, inputs, [data.RULES["fp8_group128"]])
+    assert guard_bands_are_intact()
 
 
 def test_every_16_bit_significand_beside_every_tie(on):

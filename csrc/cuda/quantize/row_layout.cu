@@ -94,7 +94,8 @@ std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Devi
       p.rows > kMaxGridRows || p.columns <= kWarpSize * 4 * kChunk) {
     return std::nullopt;
   }
-  if (g.groups_across > 1 && g.group_columns != kScaleBlock) return std::nullopt;
+  const bool stores_pairs = p.columns % (2 * kChunk) == 0 && p.codes.rows_aligned(2 * kChunk);
+  if (g.groups_across > 1 && (g.group_columns != kScaleBlock || !stores_pairs)) return std::nullopt;
   for (const Matrix& matrix : {p.x, p.second, p.codes, p.sum}) {
     if (!std::in_range<uint32_t>(matrix.stride)) return std::nullopt;
   }

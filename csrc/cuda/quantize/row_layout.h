@@ -15,7 +15,7 @@ inline constexpr int kWalkerChunks = 4, kWalkerRegisters = 80;
 // 16-bit rows with symmetric codes, and know most of their layout at compile time.
 enum class Form : uint8_t {
   kBlockTeams,  // a row has one scale, and is in one block unless the scale is static
-  kGroupTeams,  // a few lanes take a group of 128
+  kGroupTeams,  // a few lanes take a group of 128, and store 16 codes at a time
   kRagged,      // as the first, for rows that are not aligned and have no norm
   kAligned,
   kUnaligned,

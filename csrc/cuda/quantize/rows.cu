@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kMaxRowThreads,
 // busy, so a block walks down the rows, with the weight in registers and the next row on its way.
 template <class T, Form kForm>
 __global__ void __maxnreg__(kWalkerRegisters) walking_norm_kernel(const CommonArguments arguments) {
-  const auto& [p, layout, pass] = arguments.unpack();
+  auto [p, layout, pass] = arguments.unpack();
   Share<kWalkerChunks, kForm> share(p, layout, false);
   begin_kernel();
 
@@ -88,6 +88,8 @@ __global__ void __maxnreg__(kWalkerRegisters) walking_norm_kernel(const CommonAr
   share.load(p.x.row<T>(share.row), next);
   share.load(static_cast<const T*>(p.weight.data), weight);
   const Known known = {measures<kForm>(pass) ? 0.0f : *p.scale};
+  p.bounds = p.amax_bounds();  // read once for all the rows
+  p.amax_limit = nullptr;
 #pragma unroll 1
   for (; share.row < unsigned(p.rows); share.row += gridDim.y) {
 #pragma unroll

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/chunk.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/quantize/row_layout.h"
 
 namespace jq::cuda {
@@ -61,6 +62,7 @@ struct Share {
   template <class T>
   __device__ __forceinline__ void store(T* row_start, const Chunk<T> (&chunks)[kCount]) const {
     T* target = row_start + first_column;
+    if constexpr (kForm == Form::kGroupTeams && sizeof(T) == 1) return store_pairs(target, chunks);
     with_widest_unit<T, kAligned || sizeof(T) == 1>(target, [&]<class Unit>(Unit) {
       for_whole_chunks([&](int i) { store_whole<Unit>(target + i * step, chunks[i]); });
     });
@@ -69,6 +71,22 @@ struct Share {
   }
 
  private:
+  // Neighbouring lanes swap every other chunk, so that each has 16 consecutive codes. That halves
+  // the cache lines that a warp's stores visit.
+  __device__ __forceinline__ void store_pairs(uint8_t* target, const Codes (&codes)[kCount]) const {
+    const bool right = threadIdx.x % 2;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const uint64_t first = bit_cast<uint64_t>(codes[i]),
+                     second = bit_cast<uint64_t>(codes[i + 1]);
+      const uint64_t taken = __shfl_xor_sync(kAllLanes, right ? first : second, 1);
+      const int column = i * step + (right ? step - kChunk : 0);
+      if (column >= end) continue;
+      *reinterpret_cast<ulonglong2*>(target + column) = {right ? taken : first,
+                                                         right ? second : taken};
+    }
+  }
+
   __device__ void place_in_common_form(const QuantizeParams& p, const RowLayout& layout) {
     row = blockIdx.y;
     part = begin = 0;
