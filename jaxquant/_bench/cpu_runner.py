@@ -20,7 +20,7 @@ from jaxquant._bench.cases import Case, Contestant
 from jaxquant._bench.clock import ROUNDS, Batch, Timing
 from jaxquant._bench.jax_batches import in_sequence
 from jaxquant._bench.operands import SEED, Operand
-from jaxquant._bench.results import Failure, Outcome, Row, make_row
+from jaxquant._bench.results import Failure, Outcome, Row, make_row, unless_within
 from jaxquant._bench.runner import describe_error
 
 _ENOUGH_SECONDS = 2.0  # after which a contestant sits the remaining rounds out
@@ -122,9 +122,7 @@ class CpuRunner:
 
             result = torch_exchange.to_jax(result)
         worst = float(jax.jit(problem.error)(result, *inputs))
-        if worst <= problem.tolerance:
-            return batch
-        return Failure("wrong", f"an error of {worst:.3g}, where {problem.tolerance} is allowed")
+        return unless_within(worst, problem.tolerance) or batch
 
     def _measure(self, contestants: Sequence[Contestant]) -> dict[Contestant, Outcome]:
         entries = {each: self._checked_batch(each) for each in contestants}

@@ -13,8 +13,8 @@ from jaxquant._bench.cases import Case, Contestant
 from jaxquant._bench.clock import Batch
 from jaxquant._bench.decoder_suite import MEMORY, random_floats, random_llama
 from jaxquant._bench.operands import Floats
-from jaxquant._bench.results import Failure, Outcome, Row, Size, make_row
-from jaxquant._bench.runner import describe_error, unless_within
+from jaxquant._bench.results import Failure, Outcome, Row, Size, make_row, unless_within
+from jaxquant._bench.runner import describe_error
 from jaxquant._types import Shape
 from jaxquant.llama import Llama, _model
 from jaxquant.llama._attention import attention_dtype

@@ -16,6 +16,7 @@ from jaxquant._bench.cases import DTYPES, OURS, Case, Setting, Stopwatch, Target
 from jaxquant._bench.clock import Batch
 from jaxquant._bench.operands import Codes, Floats, Operand
 from jaxquant._bench.products import LOSSY
+from jaxquant._bench.results import unless_within
 from jaxquant._types import Array, Shape
 
 BFLOAT16, NUMPY, SCALED_MM = "bfloat16", "jax.numpy", "_scaled_mm"
@@ -39,8 +40,8 @@ def _seeds(*count: int) -> Array:
 
 
 def _check(error: Array, tolerance: float) -> None:
-    if not error <= tolerance:
-        raise WrongResult(f"an error of {float(error):.3g}, where {tolerance} is allowed")
+    if wrong := unless_within(float(error), tolerance):
+        raise WrongResult(wrong.reason)
 
 
 def _unrolled(layer: Layer, x: Array, weights: list[Any]) -> Array:

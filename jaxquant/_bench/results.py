@@ -22,6 +22,12 @@ class Size(NamedTuple):
 Outcome: TypeAlias = Timing | Size | Failure
 
 
+def unless_within(error: float, tolerance: float) -> Failure | None:
+    if error <= tolerance:
+        return None
+    return Failure("wrong", f"an error of {error:.3g}, where {tolerance} is allowed")
+
+
 class Row(NamedTuple):
     case: Case
     ours: Outcome

@@ -12,7 +12,7 @@ from jaxquant._bench.cases import Case, Contestant, Problem, Setting, Stopwatch,
 from jaxquant._bench.clock import Batch, Timing
 from jaxquant._bench.operands import SEED, Operand
 from jaxquant._bench.programs import Programs
-from jaxquant._bench.results import Failure, Outcome, Row, make_row
+from jaxquant._bench.results import Failure, Outcome, Row, make_row, unless_within
 
 T = TypeVar("T")
 
@@ -47,12 +47,6 @@ def _distinct(cases: Iterable[Case], kind: type[T]) -> list[T]:
 
 def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
-
-def unless_within(error: float, tolerance: float) -> Failure | None:
-    if error <= tolerance:
-        return None
-    return Failure("wrong", f"an error of {error:.3g}, where {tolerance} is allowed")
 
 
 def _by_wall_clock(contestants: Sequence[Stopwatch]) -> dict[Stopwatch, Outcome]:
