@@ -21,7 +21,10 @@ OWN_QUANTIZERS = ("portable", "avx2")
 THREADED_FILES = ["test_cpu_products.py", "test_cpu_quantizers.py"]
 SPECIAL_FILES = ["test_special_values.py", "test_fused.py", "test_vllm_vectors.py"]
 THREADED = {"OMP_NUM_THREADS": "3", "MKL_NUM_THREADS": "3", "OMP_WAIT_POLICY": "passive"}
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+two_linux_cores = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2,
+    reason="reads /proc, and needs two cores",
+)
 
 
 def level_under(name):
@@ -101,21 +104,17 @@ print(workers(4), workers(8192))
 """
 
 
-@linux
+@two_linux_cores
 @pytest.mark.parametrize(
     ("asked", "cores", "workers"), [("2", 8, 1), ("1", 8, 0), ("8", 1, 0), ("", 2, 1)]
 )
 def test_threads_keep_to_their_limits_and_small_calls_start_none(asked, cores, workers):
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("needs two cores")
     script = COUNT_WORKERS.format(cores=cores)
     assert run_python(script, OMP_NUM_THREADS=asked, JAX_PLATFORMS="cpu") == f"0 {workers}"
 
 
-@linux
+@two_linux_cores
 def test_a_worker_is_woken_away_from_its_caller_but_within_the_affinity():
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("needs two cores")
     script = """
 import os, pathlib, time
 cores = set(sorted(os.sched_getaffinity(0))[:2])
@@ -135,11 +134,9 @@ print(min(sizes))
     assert run_python(script, OMP_NUM_THREADS="2", JAX_PLATFORMS="cpu") == "1"
 
 
-@linux
+@two_linux_cores
 @pytest.mark.skipif(not targets.HAS_TORCH, reason="torch is not installed")
 def test_torch_calls_follow_torch_s_threads_and_survive_a_fork():
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("needs two cores")
     script = """
 import os, signal, numpy as np, torch, jaxquant as jq
 x = torch.from_numpy(np.ones((2048, 1024), "float32"))
