@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and stop tokens."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -14,15 +15,15 @@ _SETTINGS = "tokenizer_config.json"
 class Tokenizer:
     def __init__(self, source: Source, vocabulary: int) -> None:
         self._source, self._vocabulary = source, vocabulary
-        self._library = require("tokenizers", "models")
+        library = require("tokenizers", "models")
         self._path = source.file("tokenizer.json")
-        text = read_text(self._path)
+        description = read_json(self._path) | {"truncation": None, "padding": None}
         try:
-            self._tokenizer = self._library.Tokenizer.from_str(text)
+            tokenizer = library.Tokenizer.from_str(json.dumps(description))
+            # tokenizers 1.0 has this step, and transformers still needs an older version.
+            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(self._path, f"not a tokenizer ({error})") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
@@ -70,10 +71,22 @@ class Tokenizer:
 
     def stream(self, prompt: list[int]) -> Callable[[int], str]:
         """Gives the text that each next token adds: none until a character is complete."""
-        stream = self._library.decoders.DecodeStream(skip_special_tokens=True)
-        for token in prompt[-8:]:  # whether a token starts with a space depends on what went before
-            stream.step(self._tokenizer, token)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+        # The library's own stream raises when a stray byte follows a whole character.
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=True)
+        context = prompt  # whether a token starts with a space depends on what went before
+        pending: list[int] = []
+
+        def step(token: int) -> str:
+            nonlocal context, pending
+            pending.append(token)
+            before, after = decode(context), decode(context + pending)
+            if after == before or after.endswith("\N{REPLACEMENT CHARACTER}"):
+                return ""
+            text: str = after[len(before) :] if after.startswith(before) else decode(pending)
+            context, pending = pending, []
+            return text
+
+        return step
 
     def _optional_json(self, name: str) -> dict[str, Any]:
         path = self._source.find(name)
