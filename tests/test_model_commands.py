@@ -85,6 +85,25 @@ def test_text_streams_in_whole_characters_and_a_template_may_have_crlf(tokenizer
     assert list(map(ours.stream(ours.encode("a")), tokens)) == ["n", "", "é"]
 
 
+def test_text_streams_past_a_stray_byte(tmp_path):
+    """With byte fallback, one stray byte turns the whole run of bytes before it to U+FFFD."""
+    library = pytest.importorskip("tokenizers")
+    vocabulary = {"<0x0A>": 0, "<0xC3>": 1, "<0xA9>": 2, "a": 3}
+    bytewise = library.Tokenizer(library.models.BPE(vocabulary, [], byte_fallback=True))
+    bytewise.decoder = library.decoders.ByteFallback()
+    bytewise.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text("{}")
+    step = Tokenizer(Source(tmp_path), 4).stream([1, 2] * 8 + [0])
+    assert list(map(step, [0, 1, 3, 1, 2])) == ["\n", "", "\ufffda", "", "é"]
+
+
+def test_a_stored_truncation_is_ignored(tokenizer, tmp_path):
+    description = json.loads((tmp_path / "model/tokenizer.json").read_text())
+    description["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    (tmp_path / "model/tokenizer.json").write_text(json.dumps(description))
+    assert len(Tokenizer(Source("model"), 258).encode("abcd")) == 5
+
+
 @pytest.mark.parametrize("scheme", GROUPS)
 def test_convert_writes_the_layout_that_it_always_has(scheme, run, monkeypatch, tmp_path):
     monkeypatch.setattr(_writer, "SHARD_BYTES", 150_000)
