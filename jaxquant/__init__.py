@@ -1,17 +1,17 @@
 """int8 and fp8 quantisation and scaled matrix products for JAX and PyTorch."""
 
-from jaxquant import vllm_ops
-from jaxquant._dot_general import dot_general
-from jaxquant._exchange import to_jax, to_torch
-from jaxquant._export import export_checks
-from jaxquant._fused import add_rms_norm_quantize, rms_norm_quantize, silu_mul_quantize
-from jaxquant._groups import PER_COLUMN, PER_ROW, PER_TENSOR
-from jaxquant._linear import linear
-from jaxquant._matmul import scaled_matmul
-from jaxquant._packed import Packed, pack
-from jaxquant._quantize import dequantize, quantize
-from jaxquant._quantized import Quantized
-from jaxquant._weights import quantize_weight
+from jaxquant import _moved, vllm_ops  # noqa: F401
+from jaxquant._api.dot_general import dot_general
+from jaxquant._api.exchange import to_jax, to_torch
+from jaxquant._api.export import export_checks
+from jaxquant._api.fused import add_rms_norm_quantize, rms_norm_quantize, silu_mul_quantize
+from jaxquant._api.linear import linear
+from jaxquant._api.matmul import scaled_matmul
+from jaxquant._api.packed import Packed, pack
+from jaxquant._api.quantize import dequantize, quantize
+from jaxquant._api.quantized import Quantized
+from jaxquant._api.weights import quantize_weight
+from jaxquant._basics.groups import PER_COLUMN, PER_ROW, PER_TENSOR
 
 __version__ = "0.1.0"
 

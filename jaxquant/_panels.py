@@ -1,8 +1,8 @@
 """The CPU's layout of a packed weight, which csrc/cpu/panels.h describes."""
 
-from jaxquant._frameworks.base import Framework
+from jaxquant._basics.types import Array, Shape, dtype_name
+from jaxquant._ops.framework import Framework
 from jaxquant._ops.panels import PANEL_WIDTH, panel_shape
-from jaxquant._types import Array, Shape, dtype_name
 
 
 def to_panels(framework: Framework, weight: Array) -> Array:

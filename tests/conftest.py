@@ -137,14 +137,14 @@ def guard_bands_are_intact(monkeypatch):
     from support.layouts import GuardBands
 
     bands = GuardBands()
-    monkeypatch.setattr("jaxquant._frameworks.torch_bridge.allocate", bands.allocate)
+    monkeypatch.setattr("jaxquant._torch.bridge.allocate", bands.allocate)
     return bands.are_intact
 
 
 @pytest.fixture
 def record(monkeypatch):
     """Runs a function on tensors, and returns the bridge and the calls that were made to it."""
-    torch_bridge = pytest.importorskip("jaxquant._frameworks.torch_bridge")
+    torch_bridge = pytest.importorskip("jaxquant._torch.bridge")
     bridge = torch_bridge._BRIDGE
 
     def record(function, *args, **kwargs):

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
+from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
+from jaxquant._basics.types import CODES, FLOATS, INT8, Shape, ceil_div
 from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
 from jaxquant._ops.quantize import QuantizeOptions, choose_rule
-from jaxquant._types import CODES, FLOATS, INT8, Shape, ceil_div
 
 MAX_INT8_DEPTH = 131_071  # 128 * 128 * K must fit in an int32
 ALIGNMENT = 16  # of the rows that tensor cores are fed from

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxquant._groups import MAX_EXTENT
-from jaxquant._types import Array, Shape, check_dtype, dtype_name
+from jaxquant._basics.groups import MAX_EXTENT
+from jaxquant._basics.types import Array, Shape, check_dtype, dtype_name
 
 
 class Spec(NamedTuple):

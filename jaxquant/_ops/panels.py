@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from jaxquant._basics.types import CODES, FLOATS, FP8, INT8, Shape, ceil_div
 from jaxquant._ops.matmul import activation_scale
 from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
-from jaxquant._types import CODES, FLOATS, FP8, INT8, Shape, ceil_div
 
 PANEL_WIDTH = 64
 DEFAULT_CACHE_SIZE = 128

@@ -3,9 +3,15 @@
 import math
 from typing import NamedTuple
 
-from jaxquant._groups import PER_ROW, PER_TENSOR, Group, check_scale_shape, dynamic_scale_shape
+from jaxquant._basics.groups import (
+    PER_ROW,
+    PER_TENSOR,
+    Group,
+    check_scale_shape,
+    dynamic_scale_shape,
+)
+from jaxquant._basics.types import CODES, FLOATS, FP8, INT8, Shape
 from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
-from jaxquant._types import CODES, FLOATS, FP8, INT8, Shape
 
 
 class QuantizeOptions(NamedTuple):

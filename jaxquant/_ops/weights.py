@@ -1,7 +1,7 @@
 """The shape rules of the operations that prepare a weight for the product."""
 
+from jaxquant._basics.types import CODES, INT8
 from jaxquant._ops.operation import NoOptions, Operation, Outputs, Spec, check_matrix
-from jaxquant._types import CODES, INT8
 
 
 def _sum_rows_rule(options: NoOptions, values: Spec, index: Spec | None) -> Outputs:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxquant._extras import progress
-from jaxquant._quantize import QuantizeKeywords
-from jaxquant._quantized import Quantized
-from jaxquant._types import Array
+from jaxquant._api.quantize import QuantizeKeywords
+from jaxquant._api.quantized import Quantized
+from jaxquant._basics.extras import progress
+from jaxquant._basics.types import Array
 from jaxquant.checkpoint._reader import Reader
 from jaxquant.checkpoint._source import CheckpointError, Source, SourceLike
 

@@ -5,10 +5,10 @@ import math
 import jax
 import numpy as np
 
-from jaxquant._groups import PER_ROW, PER_TENSOR, Group, group_counts
-from jaxquant._quantize import QuantizeKeywords
-from jaxquant._quantized import Quantized
-from jaxquant._types import CODES, FLOATS, FP8, Array, Shape
+from jaxquant._api.quantize import QuantizeKeywords
+from jaxquant._api.quantized import Quantized
+from jaxquant._basics.groups import PER_ROW, PER_TENSOR, Group, group_counts
+from jaxquant._basics.types import CODES, FLOATS, FP8, Array, Shape
 from jaxquant.checkpoint._schemes import Scheme, rules_of
 from jaxquant.checkpoint._shards import Entry, find_entries
 from jaxquant.checkpoint._source import CONFIG, Source

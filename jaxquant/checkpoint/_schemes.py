@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxquant._groups import ACTIVATION_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
-from jaxquant._types import FP8, INT8
+from jaxquant._basics.groups import ACTIVATION_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
+from jaxquant._basics.types import FP8, INT8
 from jaxquant.checkpoint._patterns import LINEAR, Matcher, compile_pattern
 from jaxquant.checkpoint._source import CheckpointError, Source
 

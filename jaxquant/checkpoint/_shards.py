@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._extras import require
-from jaxquant._types import FP8, Array, Shape
+from jaxquant._basics.extras import require
+from jaxquant._basics.types import FP8, Array, Shape
 from jaxquant.checkpoint._source import INDEX, SINGLE_FILE, CheckpointError, Source, read_json
 
 _DTYPES = {

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jaxquant._extras import require
+from jaxquant._basics.extras import require
 
 SourceLike: TypeAlias = str | os.PathLike[str]
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxquant._extras import require
-from jaxquant._types import Array
+from jaxquant._basics.extras import require
+from jaxquant._basics.types import Array
 from jaxquant.checkpoint._source import INDEX, SINGLE_FILE, CheckpointError
 
 SHARD_BYTES = 2 * 10**9

@@ -1,10 +1,10 @@
 """8-bit layers for Flax NNX models."""
 
-from jaxquant._extras import require
+from jaxquant._basics.extras import require
 
 require("flax", "flax")
 
-from jaxquant._conversion import Report  # noqa: E402
+from jaxquant._models.conversion import Report  # noqa: E402
 from jaxquant.flax._kernel import QuantizedKernel, QuantizedVariable  # noqa: E402
 from jaxquant.flax._layers import (  # noqa: E402
     QuantizedEinsum,

@@ -12,8 +12,8 @@ from flax import nnx
 from jax.sharding import NamedSharding
 
 import jaxquant as jq
-from jaxquant._types import Array, Shape
-from jaxquant._weights import SCHEMES
+from jaxquant._api.weights import SCHEMES
+from jaxquant._basics.types import Array, Shape
 
 # Part of every saved state. They differ so that one scheme's state cannot load as another's.
 _NAMES = {

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxquant._types import Array
-from jaxquant._weights import check_scheme
+from jaxquant._api.weights import check_scheme
+from jaxquant._basics.types import Array
 from jaxquant.flax._kernel import Axes, QuantizedKernel, multiply
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxquant import _conversion
-from jaxquant._conversion import Report
-from jaxquant._types import FLOATS, dtype_name
-from jaxquant._weights import check_scheme
+from jaxquant._api.weights import check_scheme
+from jaxquant._basics.types import FLOATS, dtype_name
+from jaxquant._models import conversion
+from jaxquant._models.conversion import Report
 from jaxquant.flax._kernel import QuantizedKernel
 from jaxquant.flax._layers import (
     QuantizedEinsum,
@@ -57,7 +57,7 @@ def _obstacle(layer: Any) -> str | None:
     if (base := _base_class(layer)) is None:
         return f"{type(layer).__name__} is not a Linear, LinearGeneral or Einsum"
     if isinstance(layer.kernel, QuantizedKernel):
-        return _conversion.ALREADY
+        return conversion.ALREADY
     if not isinstance(layer.kernel, nnx.Variable) or not hasattr(layer.kernel.get_value(), "dtype"):
         return "its kernel is not a variable that holds an array"
     for dtype in (layer.kernel.dtype, layer.dtype, layer.preferred_element_type):
@@ -66,7 +66,7 @@ def _obstacle(layer: Any) -> str | None:
     for hook, default in _DEFAULT_HOOKS.items():
         if getattr(layer, hook, None) not in (None, default):
             return f"it has its own {hook}"
-    if _conversion.bypasses(type(layer), base, "__call__"):
+    if conversion.bypasses(type(layer), base, "__call__"):
         return "it has its own __call__, which does not call super().__call__"
     try:
         kernel_axes(layer)
@@ -82,7 +82,7 @@ def _holds_matrix(module: Any) -> bool:
 
 def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[str, str]:
     modules = {path: node for path, node in nodes.items() if isinstance(node, nnx.Pytree)}
-    skipped = _conversion.skipped_paths(skip, modules)
+    skipped = conversion.skipped_paths(skip, modules)
     rewritten = {
         id(node): f"{type(wrapper).__name__} rewrites its kernel"
         for wrapper in modules.values()
@@ -93,7 +93,7 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
     for path, module in modules.items():
         if _base_class(module) or _holds_matrix(module):
             reason = _obstacle(module) or rewritten.get(id(module))
-            if reason := _conversion.SKIPPED if path in skipped else reason:
+            if reason := conversion.SKIPPED if path in skipped else reason:
                 left[path] = reason
 
     linear = {path for path, module in modules.items() if _base_class(module)}
@@ -106,7 +106,7 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
         chosen = [path for path in paths if path in linear and path not in left]
         if len({kernel_axes(modules[path]) for path in chosen}) > 1:
             left |= dict.fromkeys(chosen, "its kernel is tied to one that is used another way")
-    _conversion.leave_tied_layers(left, owners.values(), linear)
+    conversion.leave_tied_layers(left, owners.values(), linear)
     return left
 
 
@@ -139,7 +139,7 @@ def quantize_model(model: nnx.Module, scheme: str, *, skip: str | Iterable[str] 
         after += sum(array.size * array.dtype.itemsize for array in kernel._arrays())
         for layer in group.values():
             layer.kernel = kernel
-            cls = _conversion.quantized_class(type(layer), _CLASSES[_base_class(layer)])
+            cls = conversion.quantized_class(type(layer), _CLASSES[_base_class(layer)])
             object.__setattr__(layer, "__class__", cls)
     return Report(
         scheme=scheme, converted=tuple(layers), left=left, bytes_before=before, bytes_after=after

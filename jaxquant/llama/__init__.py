@@ -1,7 +1,7 @@
 """A Llama decoder in JAX, on the fused 8-bit operations."""
 
-from jaxquant._types import DTypeLike
-from jaxquant._weights import check_scheme
+from jaxquant._api.weights import check_scheme
+from jaxquant._basics.types import DTypeLike
 from jaxquant.checkpoint._source import Source, SourceLike
 from jaxquant.llama._loading import open_llama, read_llama
 from jaxquant.llama._model import Cache, Llama

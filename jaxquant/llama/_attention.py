@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._types import Array
+from jaxquant._basics.types import Array
 from jaxquant.llama._config import Config
 
 # Each is [B * kv_heads, positions, head_dim]. Given a batch axis of 1, XLA copies it on a CPU.

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from jaxquant._types import Shape
+from jaxquant._basics.types import Shape
 from jaxquant.checkpoint._source import CheckpointError, Source
 
 EMBEDDING = "model.embed_tokens.weight"

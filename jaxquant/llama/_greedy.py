@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxquant._types import Array, ceil_div
+from jaxquant._basics.types import Array, ceil_div
 from jaxquant.llama._attention import KeysAndValues
 from jaxquant.llama._model import Llama, decode, prefill
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, Group
-from jaxquant._types import CODES, Array, dtype_name
+from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, Group
+from jaxquant._basics.types import CODES, Array, dtype_name
 
 
 def add_rms_norm(x: Array, residual: Array, weight: Array, eps: float) -> tuple[Array, Array]:

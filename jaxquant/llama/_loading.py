@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxquant as jq
-from jaxquant._extras import progress
-from jaxquant._types import FLOATS, Array, DTypeLike, Shape, check_dtype
+from jaxquant._basics.extras import progress
+from jaxquant._basics.types import FLOATS, Array, DTypeLike, Shape, check_dtype
 from jaxquant.checkpoint._reader import Reader
 from jaxquant.checkpoint._schemes import rules_of
 from jaxquant.checkpoint._source import CONFIG, CheckpointError, Source

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._types import INTEGERS, Array, check_dtype
+from jaxquant._basics.types import INTEGERS, Array, check_dtype
 from jaxquant.llama._attention import KeysAndValues, attend, rotation_at
 from jaxquant.llama._config import Config
 from jaxquant.llama._linear import Linear, add_rms_norm

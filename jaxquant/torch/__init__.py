@@ -3,11 +3,11 @@
 Importing this also registers vLLM's in-place quantisers under `torch.ops.jaxquant`.
 """
 
-from jaxquant._extras import require
+from jaxquant._basics.extras import require
 
 require("torch", "torch")
 
-from jaxquant._conversion import Report  # noqa: E402
+from jaxquant._models.conversion import Report  # noqa: E402
 from jaxquant.torch import _operators  # noqa: E402, F401
 from jaxquant.torch._layers import QuantizedLinear, _blank_layer  # noqa: E402, F401
 from jaxquant.torch._models import quantize_model  # noqa: E402

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 
 import jaxquant as jq
-from jaxquant._conversion import quantized_class
-from jaxquant._weights import SCHEMES
+from jaxquant._api.weights import SCHEMES
+from jaxquant._models.conversion import quantized_class
 
 _BUFFERS = ("weight_codes", "weight_scale")
 

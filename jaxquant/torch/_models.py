@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import jaxquant as jq
-from jaxquant import _conversion
-from jaxquant._conversion import Report
-from jaxquant._types import FLOATS, dtype_name
-from jaxquant._weights import check_scheme
+from jaxquant._api.weights import check_scheme
+from jaxquant._basics.types import FLOATS, dtype_name
+from jaxquant._models import conversion
+from jaxquant._models.conversion import Report
 from jaxquant.torch._layers import QuantizedLinear
 
 
@@ -38,7 +38,7 @@ def _weight_writer(cls: type) -> str | None:
 def _obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
     weight = layer._parameters.get("weight")
     if isinstance(layer, QuantizedLinear):
-        return _conversion.ALREADY
+        return conversion.ALREADY
     if not isinstance(layer, nn.Linear):
         return f"{type(layer).__name__} is not a Linear"
     if weight is None:
@@ -51,7 +51,7 @@ def _obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
         return f"there are no kernels for {weight.device.type}"
     if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention reads its weight, and never calls it"
-    if "forward" in vars(layer) or _conversion.bypasses(type(layer), nn.Linear, "forward"):
+    if "forward" in vars(layer) or conversion.bypasses(type(layer), nn.Linear, "forward"):
         return "it has its own forward, which does not call super().forward"
     if method := _weight_writer(type(layer)):
         return f"its method {method} may write to its weight"
@@ -68,7 +68,7 @@ def _layers_to_leave(modules: dict[str, nn.Module], skipped: set[str]) -> dict[s
     for path, module in modules.items():
         if isinstance(module, nn.Linear) or _holds_matrix(module):
             parent = modules[path.rpartition(".")[0]] if path else None
-            if reason := _conversion.SKIPPED if path in skipped else _obstacle(module, parent):
+            if reason := conversion.SKIPPED if path in skipped else _obstacle(module, parent):
                 left[path] = reason
 
     linear = {path for path, module in modules.items() if isinstance(module, nn.Linear)}
@@ -78,7 +78,7 @@ def _layers_to_leave(modules: dict[str, nn.Module], skipped: set[str]) -> dict[s
             if tensor is not None:
                 owner = path if name == "weight" else f"{path}.{name}".lstrip(".")
                 owners.setdefault(id(tensor), []).append(owner)
-    _conversion.leave_tied_layers(left, owners.values(), linear)
+    conversion.leave_tied_layers(left, owners.values(), linear)
     return left
 
 
@@ -105,7 +105,7 @@ def quantize_model(model: nn.Module, scheme: str, *, skip: str | Iterable[str] =
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     check_scheme(scheme)
     modules = dict(model.named_modules(remove_duplicate=False))
-    left = _layers_to_leave(modules, _conversion.skipped_paths(skip, modules))
+    left = _layers_to_leave(modules, conversion.skipped_paths(skip, modules))
     converted = [
         p for p, module in modules.items() if isinstance(module, nn.Linear) and p not in left
     ]
@@ -120,7 +120,7 @@ def quantize_model(model: nn.Module, scheme: str, *, skip: str | Iterable[str] =
         before += floats.nbytes
         after += weight.values.nbytes + weight.scale.nbytes
         for layer in layers:
-            layer.__class__ = _conversion.quantized_class(type(layer), QuantizedLinear)
+            layer.__class__ = conversion.quantized_class(type(layer), QuantizedLinear)
             layer._adopt(weight, scheme)  # type: ignore[operator]
     _close_fast_paths(model)
     return Report(

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxquant._frameworks import torch_adapter  # noqa: F401 (registers the pytrees)
-from jaxquant._frameworks.torch_in_place import InPlaceCall
-from jaxquant._frameworks.torch_operators import LIBRARY
-from jaxquant._groups import PER_ROW, PER_TENSOR
-from jaxquant._types import FP8, INT8
+from jaxquant._basics.groups import PER_ROW, PER_TENSOR
+from jaxquant._basics.types import FP8, INT8
+from jaxquant._torch import adapter  # noqa: F401 (registers the pytrees)
+from jaxquant._torch.operators import LIBRARY
+from jaxquant.vllm_ops._in_place import InPlaceCall
 from jaxquant.vllm_ops._requests import dynamic_request, static_request
 
 

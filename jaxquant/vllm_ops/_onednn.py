@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-from jaxquant._arguments import as_count, as_flag, unless_number
-from jaxquant._frameworks import framework_of
-from jaxquant._groups import PER_ROW, PER_TENSOR
-from jaxquant._linear import linear
-from jaxquant._matmul import multiply
-from jaxquant._operands import as_weight
+from jaxquant._api.frameworks import framework_of
+from jaxquant._api.linear import linear
+from jaxquant._api.matmul import multiply
+from jaxquant._api.operands import as_weight
+from jaxquant._api.packed import Packed, pack_with_cache
+from jaxquant._api.quantized import Quantized
+from jaxquant._basics.arguments import as_count, as_flag, unless_number
+from jaxquant._basics.groups import PER_ROW, PER_TENSOR
+from jaxquant._basics.pytrees import Pytree
+from jaxquant._basics.types import FLOATS, INT8, Array, DTypeLike, check_dtype, dtype_name
 from jaxquant._ops.panels import DEFAULT_CACHE_SIZE
-from jaxquant._packed import Packed, pack_with_cache
-from jaxquant._pytrees import Pytree
-from jaxquant._quantized import Quantized
-from jaxquant._types import FLOATS, INT8, Array, DTypeLike, check_dtype, dtype_name
 from jaxquant.vllm_ops._operands import as_activations, as_bias, check_output, is_vector, shape_of
 
 
@@ -130,7 +130,7 @@ def _check_output(handler: Handler, x: Array, output: Array, **others: Any) -> N
         raise TypeError(f"output must be {handler._output_type}, got {dtype_name(output.dtype)}")
     if tuple(output.shape) != (shape := (*x.shape[:-1], handler.n)):
         raise ValueError(f"output must have shape {shape}, got {tuple(output.shape)}")
-    from jaxquant._frameworks.torch_overlap import refuse_overlaps
+    from jaxquant._torch.overlap import refuse_overlaps
 
     refuse_overlaps("output", output, x=x, **others)
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from jaxquant._arguments import as_int32, is_number, unless_number
-from jaxquant._frameworks import framework_of
-from jaxquant._frameworks.jax_adapter import JAX
-from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, PER_ROW, PER_TENSOR, Group
-from jaxquant._quantized import Quantized
-from jaxquant._types import FLOATS, Array, Shape, ceil_div, check_dtype
+from jaxquant._api.frameworks import framework_of
+from jaxquant._api.quantized import Quantized
+from jaxquant._basics.arguments import as_int32, is_number, unless_number
+from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, PER_ROW, PER_TENSOR, Group
+from jaxquant._basics.types import FLOATS, Array, Shape, ceil_div, check_dtype
+from jaxquant._jax.adapter import JAX
 
 
 def shape_of(name: str, value: Any, dtypes: tuple[str, ...]) -> Shape:

@@ -3,16 +3,23 @@
 import math
 from typing import Any
 
-from jaxquant._arguments import unless_number
-from jaxquant._frameworks import framework_of
-from jaxquant._groups import ACTIVATION_BLOCK, BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
-from jaxquant._matmul import multiply
-from jaxquant._operands import Weight, as_weight
+from jaxquant._api.frameworks import framework_of
+from jaxquant._api.matmul import multiply
+from jaxquant._api.operands import Weight, as_weight
+from jaxquant._api.packed import Packed
+from jaxquant._api.quantized import Quantized
+from jaxquant._api.scales import as_scales
+from jaxquant._basics.arguments import unless_number
+from jaxquant._basics.groups import (
+    ACTIVATION_BLOCK,
+    BLOCK,
+    PER_ROW,
+    PER_TENSOR,
+    WEIGHT_BLOCK,
+    Group,
+)
+from jaxquant._basics.types import CODES, FLOATS, INT8, Array, DTypeLike, ceil_div, check_dtype
 from jaxquant._ops.operation import check_matrix, spec_of
-from jaxquant._packed import Packed
-from jaxquant._quantized import Quantized
-from jaxquant._scales import as_scales
-from jaxquant._types import CODES, FLOATS, INT8, Array, DTypeLike, ceil_div, check_dtype
 from jaxquant.vllm_ops._operands import as_activations, as_bias, is_vector, shape_of
 
 

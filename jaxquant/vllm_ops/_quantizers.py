@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from jaxquant._arguments import (
+from jaxquant._api.quantize import Request, Source, prepare
+from jaxquant._basics.arguments import (
     as_count,
     as_eps,
     as_flag,
@@ -11,11 +12,10 @@ from jaxquant._arguments import (
     is_number,
     unless_number,
 )
-from jaxquant._frameworks.base import Framework
-from jaxquant._frameworks.jax_adapter import JAX
-from jaxquant._groups import MAX_EXTENT, PER_ROW, PER_TENSOR, Group
-from jaxquant._quantize import Request, Source, prepare
-from jaxquant._types import FP8, INT8, Array, DTypeLike, check_dtype
+from jaxquant._basics.groups import MAX_EXTENT, PER_ROW, PER_TENSOR, Group
+from jaxquant._basics.types import FP8, INT8, Array, DTypeLike, check_dtype
+from jaxquant._jax.adapter import JAX
+from jaxquant._ops.framework import Framework
 from jaxquant.vllm_ops._operands import check_output
 from jaxquant.vllm_ops._requests import dynamic_request, static_request
 
@@ -42,7 +42,7 @@ def _run_into(request: Request, output: Array, *, input: Array, **reads: Any) ->
     check_output("input", input, output)
     import torch
 
-    from jaxquant._frameworks.torch_in_place import InPlaceCall
+    from jaxquant.vllm_ops._in_place import InPlaceCall
 
     writes = {"output": output}
     if request.scale is None:

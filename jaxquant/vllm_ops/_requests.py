@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from jaxquant._arguments import is_number, unless_number
-from jaxquant._frameworks import framework_of
-from jaxquant._groups import Group, as_group
+from jaxquant._api.frameworks import framework_of
+from jaxquant._api.quantize import Request, Source, check_amax_limit, prepare
+from jaxquant._basics.arguments import is_number, unless_number
+from jaxquant._basics.groups import Group, as_group
+from jaxquant._basics.types import FLOATS, Array, Shape
 from jaxquant._ops.operation import check_matrix, spec_of
-from jaxquant._quantize import Request, Source, check_amax_limit, prepare
-from jaxquant._types import FLOATS, Array, Shape
 
 
 def _as_tokens(input: Array, **others: Array | float | None) -> Array:

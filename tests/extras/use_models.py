@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jaxquant._commands.tokenizer import Tokenizer
+from jaxquant._cli.tokenizer import Tokenizer
 from jaxquant.checkpoint._source import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

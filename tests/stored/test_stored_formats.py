@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxquant import vllm_ops
-from jaxquant._frameworks.jax_kernels import TARGETS
+from jaxquant._jax.kernels import TARGETS
 
 from support import data
 

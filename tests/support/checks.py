@@ -5,8 +5,8 @@ import contextlib
 import numpy as np
 
 import jaxquant as jq
-from jaxquant._matmul import multiply
-from jaxquant._operands import as_weight
+from jaxquant._api.matmul import multiply
+from jaxquant._api.operands import as_weight
 
 from support import data, oracle
 

@@ -1,0 +1,1 @@
+"""The public functions. They check arguments, and choose an operation and its options."""

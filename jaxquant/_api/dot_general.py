@@ -1,0 +1,124 @@
+"""An 8-bit stand-in for `jax.lax.dot_general`."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxquant._api.frameworks import framework_of
+from jaxquant._api.linear import linear
+from jaxquant._api.operands import as_weight, usual_activation_group
+from jaxquant._api.quantize import dequantize, quantize
+from jaxquant._api.weights import check_scheme, quantize_weight
+from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
+from jaxquant._jax.adapter import JAX
+from jaxquant._jax.sharding import explicit_sharding
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _product(scheme: str, k_axis: int, out_dtype: str, x: Array, kernel: Array) -> Array:
+    return linear(x, quantize_weight(kernel, scheme, contract_axes=k_axis), out_dtype=out_dtype)
+
+
+def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangents: Any) -> Any:
+    (x, kernel), (x_tangent, kernel_tangent) = primals, tangents
+    w = quantize_weight(kernel, scheme, contract_axes=k_axis)
+    layer = functools.partial(linear, w=w, out_dtype=out_dtype)
+    if isinstance(x_tangent, SymbolicZero):
+        out, tangent = layer(x), None
+    else:
+        out, tangent = jax.jvp(layer, (x,), (x_tangent,))
+    if not isinstance(kernel_tangent, SymbolicZero):
+        dtype = kernel.dtype if x.dtype == kernel.dtype else "float32"
+        group = usual_activation_group(as_weight("rhs", w))
+        term = lax.dot_general(
+            dequantize(quantize(x, w.dtype, group=group), dtype),
+            kernel_tangent.astype(dtype),
+            (((x.ndim - 1,), (k_axis,)), ((), ())),
+            out_sharding=explicit_sharding(jax.typeof(out)),
+        ).astype(out_dtype)
+        tangent = term if tangent is None else tangent + term
+    return out, jnp.zeros_like(out) if tangent is None else tangent
+
+
+_product.defjvp(_product_jvp, symbolic_zeros=True)
+
+
+def _as_axes(dimension_numbers: Any) -> tuple[list[int], list[int], list[int], list[int]]:
+    def as_list(axes: Any) -> list[int]:
+        return [operator.index(axis) for axis in axes]
+
+    try:
+        (lhs_k, rhs_k), (lhs_batch, rhs_batch) = dimension_numbers
+        return as_list(lhs_k), as_list(rhs_k), as_list(lhs_batch), as_list(rhs_batch)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "dimension_numbers must be ((lhs_contracting, rhs_contracting), (lhs_batch, "
+            f"rhs_batch)), each a sequence of axes; got {dimension_numbers!r}"
+        ) from None
+
+
+def _free_axes(name: str, array: Array, contracting: list[int], batch: list[int]) -> list[int]:
+    free = [axis for axis in range(array.ndim) if axis not in contracting + batch]
+    if sorted(free + contracting + batch) != list(range(array.ndim)):
+        raise ValueError(
+            f"dimension_numbers must name different axes of {name}, from 0 to {array.ndim - 1}; "
+            f"got {contracting} to contract and {batch} as the batch"
+        )
+    return free
+
+
+def _sizes(array: Array, axes: Sequence[int]) -> list[int]:
+    return [array.shape[axis] for axis in axes]
+
+
+def dot_general(
+    lhs: Array,
+    rhs: Array,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    scheme: str = "fp8",
+    out_sharding: Any = None,
+) -> Array:
+    """`jax.lax.dot_general` in 8 bits, differentiable in both operands straight through.
+
+    `lhs` is quantised as the activations of `scheme`, and `rhs` as its weight, at every call.
+    `precision` is taken because libraries pass it; 8-bit products have only one.
+    """
+    framework_of("rhs", rhs)
+    if framework_of("lhs", lhs, rhs=rhs) is not JAX:
+        raise TypeError("dot_general is for JAX arrays only: with torch tensors, use linear")
+    dtypes = {check_dtype(name, x.dtype, FLOATS) for name, x in (("lhs", lhs), ("rhs", rhs))}
+    out_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+    if preferred_element_type is not None:
+        out_dtype = check_dtype("preferred_element_type", preferred_element_type, FLOATS)
+    check_scheme(scheme)
+    lhs_k, rhs_k, lhs_batch, rhs_batch = _as_axes(dimension_numbers)
+    lhs_free = _free_axes("lhs", lhs, lhs_k, lhs_batch)
+    rhs_free = _free_axes("rhs", rhs, rhs_k, rhs_batch)
+    batch, depths = _sizes(lhs, lhs_batch), _sizes(lhs, lhs_k)
+    if (batch, depths) != (_sizes(rhs, rhs_batch), _sizes(rhs, rhs_k)):
+        raise ValueError(
+            f"dimension_numbers {dimension_numbers} pair axes of different sizes, in lhs "
+            f"{lhs.shape} and rhs {rhs.shape}"
+        )
+
+    rows, columns = _sizes(lhs, lhs_free), _sizes(rhs, rhs_free)
+    k, n = math.prod(depths), math.prod(columns)
+    x = jnp.transpose(lhs, lhs_batch + lhs_free + lhs_k).reshape(*batch, *rows, k)
+    k_first = rhs_k < rhs_free  # the order that is more likely to need no copy
+    kernel = jnp.transpose(rhs, rhs_batch + (rhs_k + rhs_free if k_first else rhs_free + rhs_k))
+    kernel = kernel.reshape(*batch, *((k, n) if k_first else (n, k)))
+    product: Any = functools.partial(_product, scheme, 0 if k_first else 1, out_dtype)
+    for _ in batch:
+        product = jax.vmap(product)
+    out = product(x, kernel).reshape((*batch, *rows, *columns))
+    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)

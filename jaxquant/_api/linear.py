@@ -1,0 +1,139 @@
+"""The linear layer."""
+
+from typing import Unpack
+
+from jaxquant._api.float_linear import float_linear
+from jaxquant._api.frameworks import framework_of
+from jaxquant._api.matmul import multiply
+from jaxquant._api.operands import (
+    Weight,
+    as_index,
+    as_weight,
+    check_product,
+    is_block_scaled,
+    usual_activation_group,
+)
+from jaxquant._api.packed import Packed
+from jaxquant._api.quantize import QuantizeKeywords, Source, check_keywords, prepare
+from jaxquant._api.quantized import Quantized, check_quantized
+from jaxquant._api.shortcut import run_product
+from jaxquant._basics.arguments import as_flag, unless_number
+from jaxquant._basics.groups import ACTIVATION_BLOCK
+from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
+from jaxquant._ops.framework import FrozenWeight
+from jaxquant._ops.matmul import LINEAR, MatmulOptions
+from jaxquant._ops.panels import PANEL_MATMUL
+
+
+def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
+    defaults = {"symmetric": True}
+    if given := [name for name, value in as_quantize.items() if value is not defaults.get(name)]:
+        raise ValueError(f"{reason}, so {' and '.join(given)} would be ignored")
+
+
+def linear(
+    x: Array | Quantized,
+    w: Quantized | Packed | Array,
+    bias: Array | None = None,
+    *,
+    out_dtype: DTypeLike | None = None,
+    fast_accum: bool = False,
+    index: Array | int | None = None,
+    **as_quantize: Unpack[QuantizeKeywords],
+) -> Array:
+    """Quantises `x` `[..., K]` to suit the weight `w` `[N, K]`, and multiplies: `[..., N]`.
+
+    `x` is quantised per row, or in groups of `(1, 128)` for a block-scaled `w`, unless keywords of
+    `quantize` say otherwise. An `x` that is already `Quantized` is used as it is. With a float `w`
+    this is a plain float product.
+
+    The result has the dtype of `x` by default, or bfloat16 if `x` is `Quantized`. The other
+    arguments are those of `scaled_matmul`.
+
+    It is differentiable in a float `x` (straight through the rounding), `bias` and a float `w`.
+    """
+    if not as_quantize:
+        return run_product(_linear, x, w, bias, out_dtype, fast_accum, index)
+    check_keywords("linear", as_quantize)
+    return _linear(x, w, bias, out_dtype, fast_accum, index, **as_quantize)
+
+
+def _linear(
+    x: Array | Quantized,
+    w: Quantized | Packed | Array,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+    **as_quantize: Unpack[QuantizeKeywords],
+) -> Array:
+    fast_accum = as_flag("fast_accum", fast_accum)
+    if not isinstance(w._weight if isinstance(w, Packed) else w, Quantized):
+        _refuse_options("w is a float weight", as_quantize)
+        if isinstance(x, Quantized):
+            raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
+        return float_linear(x, w, bias, out_dtype, index)
+    weight = as_weight("w", w)
+    if isinstance(x, Quantized):
+        _refuse_options("x is already Quantized", as_quantize)
+        return _multiply_codes(x, weight, bias, out_dtype, fast_accum, index)
+    return _quantize_and_multiply(x, weight, bias, out_dtype, fast_accum, index, as_quantize)
+
+
+def _multiply_codes(
+    x: Quantized,
+    weight: Weight,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+) -> Array:
+    out_dtype = "bfloat16" if out_dtype is None else out_dtype
+    check_quantized("x", x)
+    framework = framework_of("x", x.values, bias=bias)
+    fixed_bias = framework.stop_gradient(bias)
+    out = multiply(
+        "x", x, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
+    )
+    frozen = FrozenWeight(weight.values, weight.scale, None, False)  # the bias needs none of it
+    return framework.straight_through(out, None, bias, frozen)
+
+
+def _quantize_and_multiply(
+    x: Array,
+    weight: Weight,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+    as_quantize: QuantizeKeywords,
+) -> Array:
+    framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
+    check_dtype("x", x.dtype, FLOATS)
+    check_product("x", tuple(x.shape), weight, bias, index)
+    out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
+    group = usual_activation_group(weight)
+    block_scaled = group == ACTIVATION_BLOCK
+    index = as_index(framework, index, weight.values)
+    fixed_x, fixed_bias = framework.stop_gradient(x), framework.stop_gradient(bias)
+    if as_quantize:
+        if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
+            as_quantize["group"] = group
+        request = prepare(Source(fixed_x), weight.dtype, **as_quantize)
+        is_block_scaled("x", tuple(x.shape), request.group, weight)  # refuses before any launch
+        a, _ = request.run()
+        out = multiply(
+            "x", a, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
+        )
+    else:
+        inputs = {"b_scale": weight.scale, "bias": fixed_bias, "index": index}
+        if in_panels := weight.panel_options(out_dtype, block_scaled):
+            (out,) = framework.run(
+                PANEL_MATMUL, in_panels, a=fixed_x, panels=weight.values, **inputs
+            )
+        else:
+            options = MatmulOptions(out_dtype, block_scaled, fast_accum)
+            (out,) = framework.run(LINEAR, options, x=fixed_x, b=weight.values, **inputs)
+    unpacked = None if weight.panel_cache is None else weight.shape[-2:]
+    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, unpacked)
+    return framework.straight_through(out, x, bias, frozen)

@@ -1,0 +1,101 @@
+"""The product of two quantised arrays."""
+
+import math
+from typing import Any
+
+from jaxquant._api.frameworks import framework_of
+from jaxquant._api.operands import Weight, as_index, as_weight, check_product, is_block_scaled
+from jaxquant._api.packed import Packed
+from jaxquant._api.quantized import Quantized, check_quantized
+from jaxquant._api.shortcut import run_product
+from jaxquant._basics.arguments import as_flag, unless_number
+from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype, dtype_name
+from jaxquant._ops.framework import Framework
+from jaxquant._ops.matmul import SCALED_MATMUL, MatmulOptions
+from jaxquant._ops.operation import NoOptions
+from jaxquant._ops.panels import PANEL_MATMUL
+from jaxquant._ops.weights import SUM_ROWS
+
+
+def _for_rows(framework: Framework, scale: Array | None, a: Quantized, block_scaled: bool) -> Array:
+    """Gives each row of `a` its own scales, unless one scale serves them all."""
+    if scale is None or (math.prod(scale.shape) == 1 and not block_scaled):
+        return scale
+    shape = (*a.shape[:-1], scale.shape[-1])
+    return scale if tuple(scale.shape) == shape else framework.broadcast_to(scale, shape)
+
+
+def multiply(
+    name: str,
+    a: Quantized,
+    b: Weight,
+    bias: Array | None = None,
+    *,
+    out_dtype: DTypeLike = "bfloat16",
+    fast_accum: bool = False,
+    index: Array | int | None = None,
+    plan: str = "",
+) -> Array:
+    """`scaled_matmul`, whose errors call the first operand `name`."""
+    check_quantized(name, a)
+    framework = framework_of(
+        name, a.values, **{b.name: b.values}, bias=bias, index=unless_number(index)
+    )
+    if dtype_name(a.dtype) != b.dtype:
+        raise TypeError(
+            f"{name} is {dtype_name(a.dtype)} but {b.name} is {b.dtype}: both must be int8, or "
+            "both fp8"
+        )
+    check_product(name, a.shape, b, bias, index)
+    block_scaled = is_block_scaled(name, a.shape, a.group, b)
+    out_dtype = check_dtype("out_dtype", out_dtype, FLOATS)
+    fast_accum = as_flag("fast_accum", fast_accum)
+    index = as_index(framework, index, b.values)
+
+    sums = None if a.zero_point is None else b.sums
+    if a.zero_point is not None and sums is None:
+        (sums,) = framework.run(SUM_ROWS, NoOptions(), values=b.values, index=index)
+    inputs = {
+        "a": a.values,
+        "a_scale": _for_rows(framework, a.scale, a, block_scaled),
+        "a_zero_point": _for_rows(framework, a.zero_point, a, block_scaled),
+        "b_scale": b.scale,
+        "b_sums": sums,
+        "bias": bias,
+        "index": index,
+    }
+    if in_panels := b.panel_options(out_dtype, block_scaled):
+        return framework.run(PANEL_MATMUL, in_panels, panels=b.values, **inputs)[0]
+    options = MatmulOptions(out_dtype, block_scaled, fast_accum, plan)
+    return framework.run(SCALED_MATMUL, options, b=b.values, **inputs)[0]
+
+
+def scaled_matmul(
+    a: Quantized,
+    b: Quantized | Packed,
+    bias: Array | None = None,
+    *,
+    out_dtype: DTypeLike = "bfloat16",
+    fast_accum: bool = False,
+    index: Array | int | None = None,
+) -> Array:
+    """Multiplies `a` `[..., K]` by the transpose of `b` `[N, K]`, giving `[..., N]`.
+
+    Both are int8 or both fp8. Each has one scale, or one per row; or, in fp8, `a` is in groups of
+    `(1, 128)` and `b` of `(128, 128)`. Only `a` may have a zero point.
+
+    Args:
+        bias: `[N]`, of any float dtype.
+        out_dtype: float32, float16 or bfloat16.
+        fast_accum: lets fp8 sums stay in the tensor cores' narrow accumulator.
+        index: an integer scalar. `b` is then a stack `[L, N, K]`, and that matrix is read in
+            place. The index is clamped to `0 .. L - 1`.
+    """
+    return run_product(_scaled_matmul, a, b, bias, out_dtype, fast_accum, index)
+
+
+def _scaled_matmul(
+    a: Quantized, b: Any, bias: Array | None, out_dtype: DTypeLike, fast_accum: bool, index: Any
+) -> Array:
+    weight = as_weight("b", b)
+    return multiply("a", a, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index)

@@ -1,0 +1,1 @@
+"""Types, argument checks and small helpers, which know no operation."""

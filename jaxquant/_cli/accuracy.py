@@ -1,0 +1,118 @@
+"""Measures what quantisation costs a Llama: as a whole, and layer by layer."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._basics.types import Array
+from jaxquant.llama import Llama
+from jaxquant.llama._attention import rotation_at
+from jaxquant.llama._config import PROJECTIONS, Config, block_prefix
+from jaxquant.llama._linear import Linear
+from jaxquant.llama._model import Block, hidden_states, run_block
+
+
+class Window(NamedTuple):
+    """A stretch of text, each field `[1, T]`. The last is padded, so that all share a program."""
+
+    tokens: Array
+    next_tokens: Array
+    counted: Array
+
+
+def windows_of(tokens: Sequence[int], longest: int) -> list[Window]:
+    predicted = len(tokens) - 1
+    length = min(longest, predicted)
+    fields = (np.int32(tokens[:-1]), np.int32(tokens[1:]), np.ones(predicted, bool))  # type: ignore[arg-type]
+    padded = (np.pad(each, (0, -predicted % length)).reshape(-1, 1, length) for each in fields)
+    return [Window(*window) for window in zip(*padded, strict=True)]
+
+
+@jax.jit
+def final_states(model: Llama, window: Window) -> Array:
+    """Far smaller than the logits, which the head makes from them when they are needed."""
+    return hidden_states(model, window.tokens)[0]
+
+
+@jax.jit
+def _losses(head: Linear, exact: Array, found: Array, window: Window) -> Array:
+    exact, found = (jax.nn.log_softmax(head(states, "float32")) for states in (exact, found))
+    surprise = -jnp.take_along_axis(found, window.next_tokens[..., None], axis=-1)[..., 0]
+    divergence = (jnp.exp(exact) * (exact - found)).sum(axis=-1)
+    return jnp.stack([each.sum(where=window.counted) for each in (surprise, divergence)])
+
+
+def perplexity_and_kl(
+    head: Linear, exact: Sequence[Array], found: Sequence[Array], windows: Sequence[Window]
+) -> tuple[float, float]:
+    """Of the final states `found`; the KL is from the `exact` ones, in nats a token."""
+    sums = sum(_losses(head, *each) for each in zip(exact, found, windows, strict=True))
+    surprise, divergence = np.asarray(sums, "float64") / sum(w.counted.sum() for w in windows)
+    return float(np.exp(surprise)), float(divergence)
+
+
+@dataclass(frozen=True)
+class _Watched(Linear):
+    """A float layer that keeps the input that it was last given."""
+
+    inputs: list[Array] = field(default_factory=list)
+
+    def __call__(self, x: Array, out_dtype: Any = None) -> Array:
+        self.inputs[:] = [x]
+        return super().__call__(x, out_dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _block_errors(
+    config: Config,
+    flash: bool,
+    schemes: tuple[str, ...],
+    block: Block,
+    stream: tuple[Array, Array],
+    counted: Array,
+) -> tuple[tuple[Array, Array], dict[tuple[str, str], Array]]:
+    """Runs a float block. Also gives each layer's squared error, beside its squared output."""
+    qkv, out, gate_up, down = watched = [
+        _Watched(each.weight, each.bias)
+        for each in (*block.qkv, block.out, *block.gate_up, block.down)
+    ]
+    block = block._replace(qkv=(qkv,), out=out, gate_up=(gate_up,), down=down)
+    rotation = rotation_at(config, jnp.arange(counted.shape[1]))
+    stream = run_block(config, flash, block, *stream, rotation)[:2]
+
+    sums = {}
+    for names, merged in zip(PROJECTIONS, watched, strict=True):
+        ends = np.cumsum([config.linear_shapes()[name][0] for name in names])
+        x = jnp.where(counted[..., None], merged.inputs[0], 0)
+        for name, weight in zip(names, jnp.split(merged.weight, ends[:-1]), strict=True):
+            exact = Linear(weight)(x, "float32")
+            for scheme in schemes:
+                error = Linear.quantized(weight, None, scheme)(x, "float32") - exact
+                sums[scheme, name] = jnp.stack([(error**2).sum(), (exact**2).sum()])
+    return stream, sums
+
+
+def layer_errors(
+    model: Llama, schemes: Sequence[str], windows: Sequence[Window]
+) -> dict[str, dict[str, float]]:
+    """By scheme and layer: the relative error of its output, on the float model's own input."""
+    totals: dict[tuple[str, str], Any] = {}
+    for window in windows:
+        x = model._embedding[window.tokens]
+        stream = x, jnp.zeros_like(x)
+        for index, block in enumerate(model._blocks):
+            stream, sums = _block_errors(
+                model._config, model._flash, tuple(schemes), block, stream, window.counted
+            )
+            for (scheme, name), pair in jax.device_get(sums).items():
+                key = scheme, block_prefix(index) + name
+                totals[key] = totals.get(key, 0) + pair.astype("float64")
+    errors: dict[str, dict[str, float]] = {scheme: {} for scheme in schemes}
+    for (scheme, layer), (error, exact) in totals.items():
+        errors[scheme][layer] = float(np.sqrt(error / exact)) if exact else 0.0
+    return errors

@@ -1,0 +1,62 @@
+"""`jaxquant bench`: chooses the cases, and hands them to `jaxquant._cli.benchmark`."""
+
+import argparse
+import os
+import shlex
+import sys
+from typing import Any
+
+from jaxquant import _core
+from jaxquant._cli.arguments import UsageError, writable_file
+from jaxquant._cli.benchmark import command
+from jaxquant._cli.benchmark.suites import SUITES, cases_of
+from jaxquant._cli.info import CPU_ONLY, NO_PLUGIN, jax_misses_gpu
+
+_VARIABLES_THAT_MOVE_TIMES = (
+    "JAX_PLATFORMS",
+    "JAXQUANT_CPU_LEVEL",
+    "OMP_NUM_THREADS",
+    "OMP_WAIT_POLICY",
+    "XLA_FLAGS",
+)
+
+
+def _command_line(arguments: argparse.Namespace) -> str:
+    """What repeats this run. The file's folder is left out, as it means nothing elsewhere."""
+    words = ["jaxquant", "bench", *arguments.suites]
+    if arguments.match:
+        words += ["--match", arguments.match]
+    if arguments.json:
+        words += ["--json", os.path.basename(arguments.json)]
+    given = (name for name in _VARIABLES_THAT_MOVE_TIMES if os.environ.get(name))
+    return "".join(f"{name}={shlex.quote(os.environ[name])} " for name in given) + shlex.join(words)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for name in arguments.suites:
+        if name not in SUITES:
+            raise UsageError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
+    path = None if arguments.json is None else writable_file("--json", arguments.json)
+    setting = command.find_setting()
+    if setting.gpu and _core.cuda_version is None:
+        raise UsageError(f"{CPU_ONLY}, or set JAX_PLATFORMS=cpu")
+    cases = cases_of(arguments.suites or SUITES, setting)
+    if not cases:
+        raise UsageError("the cpu suite runs only on the CPU: set JAX_PLATFORMS=cpu")
+    chosen = [case for case in cases if arguments.match in case.name]
+    if not chosen:
+        raise UsageError(f"no case matches {arguments.match!r}; one is named {cases[0].name!r}")
+    if jax_misses_gpu():
+        print(f"warning: {NO_PLUGIN}", file=sys.stderr)
+    return 0 if command.run(setting, cases, chosen, path, _command_line(arguments)) else 1
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "bench", help="time this package beside its peers, on this machine", allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    add("--match", default="", metavar="TEXT", help="only cases with TEXT in the name")
+    add("--json", metavar="FILE", help="also write the results to FILE")
+    parser.set_defaults(run=run)

@@ -1,0 +1,83 @@
+"""What a suite is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from jaxquant._basics.types import Array, Shape
+from jaxquant._cli.benchmark.clock import ROUNDS, Batch
+from jaxquant._cli.benchmark.operands import Operand
+
+OURS = "jaxquant"
+COPY = "copy"
+READ = "read"
+BANDWIDTHS = (COPY, READ)  # peers of whose bandwidth a case gets a share
+XLA = "XLA"
+DTYPES = ("int8", "fp8")
+
+
+class Setting(NamedTuple):
+    gpu: bool
+    torch: bool  # installed, and able to use the same device
+
+
+class Problem(NamedTuple):
+    """The inputs of one call, and how to tell that its result is right."""
+
+    operands: tuple[Operand, ...]
+    result: Any  # a `jax.ShapeDtypeStruct`, or a tuple of them
+    error: Callable[..., Array]  # takes the result and then the operands, as JAX arrays
+    tolerance: float
+
+
+@dataclass(frozen=True, eq=False)
+class Contestant:
+    """One way to solve a problem. Cases that hold the same object share its time."""
+
+    name: str
+    problem: Problem
+    function: Callable[..., Any]
+    route: Literal["jax", "torch", "torch.compile"] = "jax"
+    arrange: Callable[..., tuple[Any, ...]] | None = None  # lays out operands, untimed
+
+
+class WrongResult(Exception):
+    """A contestant's result is further from the exact one than rounding explains."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stopwatch:
+    """A contestant that makes and checks its own batch, and is timed by the wall clock."""
+
+    name: str
+    prepare: Callable[[], Batch]  # may raise `WrongResult`
+    rounds: int = ROUNDS
+
+
+class Target(NamedTuple):
+    """What the ratios to one peer should reach, over the cases that hold this target."""
+
+    title: str
+    peer: str
+    worst: float | None = None
+    mean: float | None = None
+
+
+class Case(NamedTuple):
+    """One row of the report."""
+
+    suite: str
+    shape: Shape
+    variant: str
+    ours: Contestant | Stopwatch
+    peers: tuple[Contestant | Stopwatch, ...]  # of several with one name, the fastest counts
+    targets: tuple[Target, ...] = ()
+    traffic: float = 1.0  # the bytes that must move, over those that the copy moves
+
+    @property
+    def name(self) -> str:
+        return " ".join(filter(None, (self.suite, "x".join(map(str, self.shape)), self.variant)))
+
+    @property
+    def contestants(self) -> tuple[Contestant | Stopwatch, ...]:
+        return (self.ours, *self.peers)

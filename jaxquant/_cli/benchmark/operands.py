@@ -1,0 +1,56 @@
+"""Recipes for random inputs. Equal recipes share their arrays."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jax
+
+from jaxquant._api.quantized import Quantized
+from jaxquant._basics.groups import Group
+from jaxquant._basics.types import Array, Shape
+from jaxquant._cli.benchmark import reference
+
+SEED = jax.ShapeDtypeStruct((4,), "uint32")
+
+
+@dataclass(frozen=True)
+class Floats:
+    """Normally distributed values."""
+
+    shape: Shape
+    mean: float = 0.0
+    spread: float = 1.0
+    dtype: str = "bfloat16"
+
+    def make(self, seed: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="rbg")  # much quicker to trace than the default
+        return (self.mean + self.spread * jax.random.normal(key, self.shape)).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Normally distributed values, quantised by XLA."""
+
+    shape: Shape
+    dtype: str
+    group: Group
+    spread: float = 1.0
+
+    def make(self, seed: Array) -> Quantized:
+        values = Floats(self.shape, spread=self.spread, dtype="float32").make(seed)
+        return Quantized(*reference.quantize(values, self.dtype, self.group), group=self.group)
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """One row of int8 values over and over. Read as float32 they are normal numbers."""
+
+    shape: Shape
+
+    def make(self, seed: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="rbg")
+        row = jax.random.randint(key, self.shape[-1:], 48, 64).astype("int8")
+        return jax.numpy.broadcast_to(row, self.shape)
+
+
+Operand: TypeAlias = Floats | Codes | Repeated

@@ -1,0 +1,135 @@
+"""`jaxquant compare`: what each scheme costs a model, on the user's text."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxquant._api.weights import SCHEMES
+from jaxquant._basics.extras import progress, require
+from jaxquant._basics.files import replacing
+from jaxquant._basics.groups import group_counts
+from jaxquant._cli import accuracy
+from jaxquant._cli.arguments import UsageError, count, model_parser, writable_file
+from jaxquant._cli.convert import is_quantized
+from jaxquant._cli.tokenizer import Tokenizer
+from jaxquant.checkpoint._reader import Reader
+from jaxquant.checkpoint._source import CheckpointError, Source, read_text
+from jaxquant.llama._config import EMBEDDING, Config, read_config
+from jaxquant.llama._loading import open_llama, read_llama
+
+WINDOW = 512
+_WORST_LAYERS = 5
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+class Result(NamedTuple):
+    name: str
+    megabytes: float
+    perplexity: float
+    kl: float
+    layer_errors: dict[str, float]
+
+
+def _megabytes(reader: Reader, scheme: str | None) -> float:
+    """Of the checkpoint, as it is or as `convert` would write it."""
+    return 1e-6 * sum(
+        math.prod(entry.shape) + 4 * math.prod(group_counts(entry.shape, SCHEMES[scheme][1]))
+        if scheme and is_quantized(name)
+        else entry.nbytes
+        for name, entry in reader.entries.items()
+    )
+
+
+def measure(reader: Reader, config: Config, tokens: list[int], schemes: list[str]) -> list[Result]:
+    """The float model's result comes first. Only one model is in memory at a time."""
+    windows = accuracy.windows_of(tokens, min(WINDOW, config.context))
+    model = read_llama(reader, config, lay_out=lambda weight: weight)
+    head = model._head
+    exact = [accuracy.final_states(model, window) for window in progress(windows, "Float")]
+    errors = accuracy.layer_errors(model, schemes, progress(windows, "Layers"))
+    losses = accuracy.perplexity_and_kl(head, exact, exact, windows)
+    results = [Result(reader.entries[EMBEDDING].dtype, _megabytes(reader, None), *losses, {})]
+    for scheme in schemes:
+        del model
+        model = read_llama(reader, config, scheme)
+        found = [accuracy.final_states(model, window) for window in progress(windows, scheme)]
+        losses = accuracy.perplexity_and_kl(head, exact, found, windows)
+        results.append(Result(scheme, _megabytes(reader, scheme), *losses, errors[scheme]))
+    return results
+
+
+def _print(results: list[Result]) -> None:
+    print(f"{'':<10}{'size':>12}{'perplexity':>12}{'KL':>10}")
+    for name, megabytes, perplexity, kl, _ in results:
+        print(f"{name:<10}{megabytes:>9.1f} MB{perplexity:>12.3f}{kl:>10.4f}")
+    print("\nLayers that lose most (the relative error of each one's output):")
+    for result in results[1:]:
+        print(result.name)
+        worst = sorted(result.layer_errors.items(), key=lambda pair: -pair[1])
+        for layer, error in worst[:_WORST_LAYERS]:
+            print(f"  {layer:<40}{error:>7.2%}")
+
+
+def _plot(results: list[Result], config: Config, title: str, path: Path, suffix: str) -> None:
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 4), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    whole, by_layer = figure.subplots(1, 2, width_ratios=(2, 3))
+    per_block = len(config.linear_shapes())
+    for index, (name, megabytes, perplexity, kl, errors) in enumerate(results):
+        label = f"{name}\n{megabytes:.0f} MB\nppl {perplexity:.2f}"
+        whole.bar_label(whole.bar(label, kl, color=f"C{index}"), fmt="%.4f")
+        if errors:
+            blocks = [position / per_block for position in range(len(errors))]
+            percent = [100 * error for error in errors.values()]
+            by_layer.plot(blocks, percent, ".", color=f"C{index}", label=name)
+    whole.set(ylabel="KL from the float model (nats a token)")
+    by_layer.set(xlabel="block", ylabel="error of each layer's output (%)", ylim=(0, None))
+    by_layer.legend()
+
+    try:
+        with replacing(path) as draft:
+            figure.savefig(draft, format=suffix[1:], dpi=120)
+    except OSError as error:
+        raise UsageError(f"--plot: cannot write {path}: {error.strerror}") from error
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.max_tokens < 2:
+        raise UsageError(f"--max-tokens: must be at least 2, got {arguments.max_tokens}")
+    plot, suffix = None, Path(arguments.plot or "").suffix.lower()
+    if arguments.plot is not None:
+        if suffix not in _PLOT_FORMATS:
+            raise UsageError(f"--plot: {arguments.plot} must end in {' or '.join(_PLOT_FORMATS)}")
+        plot = writable_file("--plot", arguments.plot)
+        require("matplotlib", "plot")
+    text = read_text(Path(arguments.text))
+    source = Source(arguments.source)
+    tokens = Tokenizer(source, read_config(source).vocabulary).encode(text)
+    used = tokens[: arguments.max_tokens]
+    if len(used) < 2:
+        raise CheckpointError(arguments.text, f"gives {len(used)} tokens, and it takes at least 2")
+    reader, config = open_llama(source, to_quantize=True)
+
+    extent = f"{len(used)}" if used == tokens else f"the first {len(used)} of {len(tokens)}"
+    title = f"{source.name}, on {extent} tokens of {arguments.text}"
+    print(title, end="\n\n", flush=True)
+    results = measure(reader, config, used, list(dict.fromkeys(arguments.scheme or SCHEMES)))
+    for result in results:
+        if math.isnan(result.perplexity) or math.isnan(result.kl):
+            cause = f"the model's logits are not finite in {result.name}"
+            raise CheckpointError(source.name, cause)
+    _print(results)
+    if plot:
+        _plot(results, config, title, plot, suffix)
+    return 0
+
+
+def add_parser(commands: Any) -> None:
+    parser = model_parser(commands, "compare", "what each scheme costs this model in accuracy")
+    add = parser.add_argument
+    add("--text", required=True, metavar="FILE", help="text like that which the model will see")
+    add("--scheme", choices=SCHEMES, action="append", help="may be repeated (default: all)")
+    add("--max-tokens", type=count, default=2048, metavar="N", help="default: %(default)s")
+    add("--plot", metavar="FILE", help=f"also save a plot: {', '.join(_PLOT_FORMATS)}")
+    parser.set_defaults(run=run)

@@ -1,0 +1,122 @@
+"""`jaxquant generate`: greedy text from a Llama checkpoint."""
+
+import argparse
+import io
+import json
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+from jaxquant._api.weights import SCHEMES
+from jaxquant._cli.arguments import UsageError, count, model_parser
+from jaxquant._cli.tokenizer import Tokenizer
+from jaxquant.checkpoint._source import CheckpointError, Source
+from jaxquant.llama._config import read_config
+from jaxquant.llama._greedy import Choices, greedy
+from jaxquant.llama._loading import open_llama, read_llama
+
+
+class _Stopwatch:
+    """Counts from the second burst of tokens, by when all has been compiled and has run once."""
+
+    def __init__(self) -> None:
+        self._bursts: list[tuple[float, int]] = []
+
+    def watch(self, bursts: Iterable[list[Choices]]) -> Iterator[Choices]:
+        for burst in bursts:
+            self._bursts.append((time.perf_counter(), len(burst)))
+            yield from burst
+
+    def tokens_per_second(self) -> float | None:
+        if len(self._bursts) < 3:
+            return None
+        times, counts = zip(*self._bursts[1:], strict=True)
+        return float(sum(counts[1:]) / (times[-1] - times[0]))
+
+
+def _prompt_tokens(arguments: argparse.Namespace, tokenizer: Tokenizer) -> list[int]:
+    try:
+        arguments.prompt.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError("--prompt: not UTF-8 text") from error
+    tokens = (tokenizer.encode if arguments.raw else tokenizer.encode_chat)(arguments.prompt)
+    if not tokens:
+        raise UsageError("--prompt: the prompt is empty")
+    return tokens
+
+
+def _describe(tokenizer: Tokenizer, step: Choices, k: int | None) -> dict[str, Any]:
+    choices = [
+        {"id": token, "text": tokenizer.spell(token), "logprob": logprob}
+        for token, logprob in zip(*step, strict=True)
+    ]
+    return {**choices[0], "top": choices} if k else choices[0]
+
+
+def _print_logprobs(tokens: list[dict[str, Any]]) -> None:
+    print()
+    for token in tokens:
+        cells = (f"{each['text']!r:>14} {each['logprob']:6.2f}" for each in token["top"])
+        print(*cells)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source = Source(arguments.source)
+    config = read_config(source)
+    if (arguments.logprobs or 0) > config.vocabulary:
+        raise UsageError(f"--logprobs: the model has only {config.vocabulary} tokens")
+    tokenizer = Tokenizer(source, config.vocabulary)
+    prompt, stops = _prompt_tokens(arguments, tokenizer), tokenizer.stop_tokens()
+    if len(prompt) >= config.context:
+        raise CheckpointError(
+            source.config_path,
+            f"the context is {config.context} tokens, and the prompt's {len(prompt)} leave no room",
+        )
+    max_tokens = min(arguments.max_tokens, config.context - len(prompt))
+    scheme = arguments.scheme
+    model = read_llama(*open_llama(source, to_quantize=scheme is not None), scheme)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    spell = tokenizer.stream(prompt)
+    text, tokens, stopwatch = "", [], _Stopwatch()
+    finish = "max-tokens" if max_tokens == arguments.max_tokens else "context"
+    for step in stopwatch.watch(greedy(model, prompt, max_tokens, arguments.logprobs or 1)):
+        if math.isnan(step.logprobs[0]):
+            raise CheckpointError(source.name, "the model's logits are not finite")
+        tokens.append(_describe(tokenizer, step, arguments.logprobs))
+        if step.tokens[0] in stops:
+            finish = "stop"
+            break
+        text += (piece := spell(step.tokens[0]))
+        if not arguments.json:
+            print(piece, end="", flush=True)
+
+    speed = stopwatch.tokens_per_second()
+    if arguments.json:
+        result = {"text": text, "finish": finish, "tokens_per_second": speed}
+        print(json.dumps({**result, "prompt_ids": prompt, "tokens": tokens}))
+        return 0
+    print(flush=True)
+    if arguments.logprobs:
+        _print_logprobs(tokens)
+    rate = f", {speed:.1f} tokens a second on {jax.devices()[0].device_kind}" if speed else ""
+    cut = {"max-tokens": "; stopped at --max-tokens", "context": "; the context is full"}
+    print(f"[{len(tokens)} tokens{rate}{cut.get(finish, '')}]", file=sys.stderr)
+    return 0
+
+
+def add_parser(commands: Any) -> None:
+    parser = model_parser(commands, "generate", "stream greedy text from a Llama checkpoint")
+    add = parser.add_argument
+    add("--prompt", required=True, metavar="TEXT")
+    add("--scheme", choices=SCHEMES, help="quantise a float checkpoint as it is loaded")
+    add("--max-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
+    add("--logprobs", type=count, metavar="K", help="show the K likeliest tokens at each step")
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--json", action="store_true", help="print one JSON object at the end")
+    parser.set_defaults(run=run)

@@ -1,1 +1,0 @@
-"""The subcommands of `jaxquant`. Each has an `add_parser` and a `run`."""

@@ -1,0 +1,1 @@
+"""Makes a JAX primitive of each operation."""

@@ -1,0 +1,96 @@
+"""JAX as a `Framework`."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._basics.types import Array, Shape
+from jaxquant._jax import gradients, primitives, sharding
+from jaxquant._ops.framework import Framework, FrozenWeight
+from jaxquant._ops.operation import Operation
+
+
+class Jax(Framework):
+    noun = "JAX array"
+
+    def run(
+        self, operation: Operation, options: Any, **inputs: Array | None
+    ) -> tuple[Array | None, ...]:
+        return primitives.run(operation, options, **inputs)
+
+    def stop_gradient(self, array: Array | None) -> Array:
+        return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
+
+    def straight_through(
+        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
+    ) -> Array:
+        return gradients.straight_through(out, x, bias, weight)
+
+    def unless_differentiated(
+        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+    ) -> Array:
+        return gradients.unless_differentiated(fast, plain, *arrays)
+
+    def wants_panels(self, weight: Array) -> bool:
+        # Only rows can be sharded. A traced weight may be on any of the devices.
+        devices = jax.devices() if isinstance(weight, jax.core.Tracer) else weight.devices()
+        return [device.platform for device in devices] == ["cpu"]
+
+    def is_off_cpu(self, array: Array) -> bool:
+        if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+            return False
+        return any(device.platform != "cpu" for device in array.devices())
+
+    def device(self, array: Array) -> Hashable | None:
+        if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", False):
+            return None
+        return tuple(sorted(array.devices(), key=lambda device: device.id))
+
+    def asarray(self, array: Array) -> Array:
+        return array if isinstance(array, jax.Array) else jnp.asarray(array)
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return jnp.asarray(array, dtype)
+
+    def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
+        devices = self.device(like)
+        device = devices[0] if isinstance(devices, tuple) and len(devices) == 1 else None
+        return jnp.full(shape, value, dtype, device=device)
+
+    def broadcast_to(self, array: Array, shape: Shape) -> Array:
+        return jnp.broadcast_to(array, shape)
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        return jnp.transpose(array, axes)
+
+    def pad(self, array: Array, shape: Shape) -> Array:
+        return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+    def is_column_major(self, matrix: Array) -> bool:
+        return False
+
+    def lay_out(self, codes: Array) -> Array:
+        return self.asarray(codes)
+
+    def float_linear(
+        self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
+    ) -> Array:
+        if index is not None:
+            w = jax.lax.dynamic_index_in_dim(w, index, keepdims=False, allow_negative_indices=False)
+        if x.dtype != w.dtype:
+            x, w = self.astype(x, "float32"), self.astype(w, "float32")
+        out = jax.lax.dot_general(
+            x,
+            w,
+            (((x.ndim - 1,), (1,)), ((), ())),
+            preferred_element_type=None if bias is None and x.dtype == out_dtype else "float32",
+            out_sharding=sharding.float_product_sharding(x, w),
+        )
+        if bias is not None:
+            out += sharding.bias_rows(bias, out)
+        return out.astype(out_dtype)
+
+
+JAX = Jax()

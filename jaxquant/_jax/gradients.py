@@ -1,0 +1,133 @@
+"""The straight-through derivative of `linear`, in JAX."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxquant._basics.types import Array, Shape
+from jaxquant._jax.call import Call
+from jaxquant._jax.primitives import PRIMITIVES, bind, run, vary_alike
+from jaxquant._jax.sharding import bias_rows, explicit_sharding
+from jaxquant._jax.wide import WIDE_PRODUCT, WideOptions
+from jaxquant._ops.framework import NO_GRADIENT_MESSAGE, FrozenWeight
+from jaxquant._panels import from_panels
+
+
+def _shard_like(array: Array, aval: Any) -> Array:
+    sharding = explicit_sharding(aval)
+    return array if sharding is None else jax.sharding.reshard(array, sharding)
+
+
+def _wide_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
+        raise TypeError(NO_GRADIENT_MESSAGE.format("8-bit weight"))
+    return bind(call, primals), bind(call, [ad.instantiate_zeros(tangents[0]), *primals[1:]])
+
+
+def _wide_transpose(cotangents: Sequence[Any], x: Any, *weight: Array, call: Call) -> list[Any]:
+    (cotangent,) = cotangents
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(call.names)
+    options = call.options._replace(out_dtype=x.aval.dtype.name, backward=not call.options.backward)
+    mapped = tuple(names if "x" in names else ("x", *names) for names in call.mapped)
+    (out,) = bind(call._replace(options=options, mapped=mapped), [cotangent, *weight])
+    if shared := [level for level, names in enumerate(call.mapped) if "x" not in names]:
+        out = out.sum(shared)
+    return [_shard_like(out, x.aval), *(None for _ in weight)]
+
+
+ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
+ad.primitive_transposes[PRIMITIVES[WIDE_PRODUCT]] = _wide_transpose
+
+
+class _Layout(NamedTuple):
+    block_scaled: bool
+    unpacked: Shape | None
+    names: tuple[str, ...]  # of the operands, which start with "out"
+    # For each `vmap` around the call, outermost first, the axis that it maps of each operand.
+    mapped: tuple[tuple[int | None, ...], ...] = ()
+
+
+# Returns `out`, with the derivative of `x @ b.T + bias`. It is no `custom_jvp`, because jax 0.10
+# and 0.11 drop those when they differentiate a `scan`, and a second derivative would be zero.
+_ATTACH = Primitive("jaxquant_straight_through")
+
+
+def _tangent(layout: _Layout, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
+    """Of one example. A tangent that is zero is `None`."""
+    arrays, moving = (dict(zip(layout.names, each, strict=True)) for each in (primals, tangents))
+    out = arrays["out"]
+    terms: list[Array] = []
+    if (x := moving.get("x")) is not None:
+        b = from_panels(arrays["b"], layout.unpacked) if layout.unpacked else arrays["b"]
+        options = WideOptions(out.dtype.name, layout.block_scaled, b.shape[-1] - x.shape[-1])
+        weight = {"b": b, "b_scale": arrays["b_scale"], "index": arrays.get("index")}
+        terms += run(WIDE_PRODUCT, options, x=x, **weight)
+    if (bias := moving.get("bias")) is not None:
+        terms.append(bias_rows(bias, out).astype(out.dtype))
+    terms = [vary_alike(_shard_like(term, jax.typeof(out)), out)[0] for term in terms]
+    return functools.reduce(jnp.add, terms)
+
+
+def _attach_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, layout: _Layout) -> Any:
+    out = _ATTACH.bind(*primals, layout=layout)
+    moving = tuple(  # whatever else has a tangent has refused already
+        tangent if name in ("x", "bias") and not isinstance(tangent, ad.Zero) else None
+        for name, tangent in zip(layout.names, tangents, strict=True)
+    )
+    if all(tangent is None for tangent in moving):
+        return out, tangents[0]
+    tangent_of: Any = functools.partial(_tangent, layout)
+    for axes in reversed(layout.mapped):
+        tangent_of = jax.vmap(tangent_of, (axes, axes), axes[0])
+    return out, tangent_of(tuple(primals), moving)
+
+
+def _attach_batch(arrays: Sequence[Array], axes: Sequence[int | None], *, layout: _Layout) -> Any:
+    layout = layout._replace(mapped=(tuple(axes), *layout.mapped))
+    return _ATTACH.bind(*arrays, layout=layout), axes[0]  # `out` was made from all the others
+
+
+_ATTACH.def_impl(lambda out, *others, layout: out)
+_ATTACH.def_abstract_eval(lambda out, *others, layout: out)
+ad.primitive_jvps[_ATTACH] = _attach_jvp
+batching.primitive_batchers[_ATTACH] = _attach_batch
+mlir.register_lowering(_ATTACH, lambda ctx, out, *others, layout: [out])
+
+
+def straight_through(
+    out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
+) -> Array:
+    arrays = {name: a for name, a in (("x", x), ("bias", bias)) if isinstance(a, jax.core.Tracer)}
+    if not arrays:
+        return out
+    if "x" in arrays:
+        arrays |= {"b": weight.values, "b_scale": weight.scale}
+        arrays |= {} if weight.layer is None else {"index": weight.layer}
+    layout = _Layout(weight.block_scaled, weight.unpacked, ("out", *arrays))
+    return _ATTACH.bind(out, *arrays.values(), layout=layout)
+
+
+def unless_differentiated(
+    fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+) -> Array:
+    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return fast(*arrays)
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+
+        def of_moving(own: dict[int, Array]) -> Array:
+            return plain(*(own.get(i, primal) for i, primal in enumerate(primals)))
+
+        return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+
+    function = jax.custom_jvp(fast)
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function(*arrays)

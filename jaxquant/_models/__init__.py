@@ -1,0 +1,1 @@
+"""What the model converters of both frameworks share."""

@@ -1,0 +1,85 @@
+"""What jaxquant needs from a framework."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jaxquant._basics.groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
+from jaxquant._basics.types import Array, Shape
+from jaxquant._ops.operation import Operation
+
+NO_CUDA_MESSAGE = (
+    "the arrays are on a GPU, but this build of jaxquant has no CUDA kernels. Put nvcc on PATH and "
+    "rebuild from the source folder: JAXQUANT_CUDA=ON pip install --force-reinstall --no-deps ."
+)
+
+NO_GRADIENT_MESSAGE = (
+    "jaxquant's {} has no gradient. Only linear (in a float x, the bias and a float w) and "
+    "dot_general have one: use those, or stop the gradient before this call"
+)
+
+
+class FrozenWeight(NamedTuple):
+    """What the gradient of `linear` needs of an 8-bit weight."""
+
+    values: Array
+    scale: Array
+    layer: Array | None  # its index in a stack
+    block_scaled: bool
+    unpacked: Shape | None = None  # N and K, if `values` are in panels
+
+
+def weight_group(block_scaled: bool, scale: Array) -> Group:
+    """Of one matrix of a `FrozenWeight`, whose scale this is."""
+    return WEIGHT_BLOCK if block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
+
+
+class Framework(Protocol):
+    noun: str
+
+    def run(
+        self, operation: Operation, options: Any, **inputs: Array | None
+    ) -> tuple[Array | None, ...]:
+        """Runs a native operation. Inputs that are not named are absent."""
+
+    def stop_gradient(self, array: Array | None) -> Array: ...
+
+    def straight_through(
+        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
+    ) -> Array:
+        """Gives `out` the gradients that `x @ weight.T + bias` has in `x` and `bias`."""
+
+    def unless_differentiated(
+        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+    ) -> Array:
+        """`fast(*arrays)`, or the equal `plain(*arrays)` where a derivative is wanted."""
+
+    def wants_panels(self, weight: Array) -> bool:
+        """Whether `pack` is to lay this weight out for the CPU."""
+
+    def is_off_cpu(self, array: Array) -> bool:
+        """Whether the array is known to be on another device."""
+
+    def device(self, array: Array) -> Hashable | None:
+        """Where the array must stay, or `None` if it is free to move."""
+
+    def asarray(self, array: Array) -> Array: ...
+
+    def astype(self, array: Array, dtype: str) -> Array: ...
+
+    def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array: ...
+
+    def broadcast_to(self, array: Array, shape: Shape) -> Array: ...
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array: ...
+
+    def pad(self, array: Array, shape: Shape) -> Array:
+        """Extends each axis with zeros, up to `shape`."""
+
+    def is_column_major(self, matrix: Array) -> bool: ...
+
+    def lay_out(self, codes: Array) -> Array:
+        """The same codes, in memory that a product reads without a copy."""
+
+    def float_linear(
+        self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
+    ) -> Array: ...

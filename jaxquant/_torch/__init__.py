@@ -1,0 +1,1 @@
+"""Makes a torch operator of each operation. It is imported when the first tensor arrives."""

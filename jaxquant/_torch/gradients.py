@@ -1,0 +1,85 @@
+"""The straight-through gradient of `linear`, in torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from jaxquant._basics.types import Shape, dtype_name
+from jaxquant._ops.framework import FrozenWeight, weight_group
+from jaxquant._ops.quantize import DEQUANTIZE
+from jaxquant._panels import from_panels
+from jaxquant._torch.bridge import pick
+from jaxquant._torch.operators import OPERATORS
+
+
+def _has_tangent(*tensors: Tensor | None) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+
+
+def is_differentiated(*tensors: Tensor | None) -> bool:
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return wanted or _has_tangent(*tensors)
+
+
+def refuse_tangents(*tensors: Tensor | None) -> None:
+    """torch would drop them without a word."""
+    if _has_tangent(*tensors):
+        raise TypeError("jaxquant has no forward-mode gradients in torch: use backward")
+
+
+def _widen(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
+    values, scale = pick(weight.values, weight.layer), pick(weight.scale, weight.layer)
+    if weight.unpacked:
+        values = from_panels(values, weight.unpacked)
+    options = dtype_name(dtype), *weight_group(weight.block_scaled, scale)
+    wide: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, *options)[0]
+    return wide
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Saves the codes, and widens them again for each backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        out: Tensor,
+        x: Tensor | None,
+        bias: Tensor | None,
+        values: Tensor,
+        scale: Tensor,
+        index: Tensor | None,
+        block_scaled: bool,
+        unpacked: Shape | None,
+    ) -> Tensor:
+        ctx.save_for_backward(values, scale, index)
+        ctx.layout = block_scaled, unpacked
+        ctx.refused = out.requires_grad  # then a scale wants a gradient, and is told so
+        ctx.x_dtype = x.dtype if x is not None and x.requires_grad else None
+        ctx.depth = 0 if x is None else x.shape[-1]
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        return out.detach()  # `out` itself would become a view, which nobody may write to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x_gradient = bias_gradient = None
+        if ctx.x_dtype is not None:
+            values, scale, index = ctx.saved_tensors
+            weight = FrozenWeight(values.detach(), scale.detach(), index, *ctx.layout)
+            dtype = ctx.x_dtype if ctx.x_dtype == gradient.dtype else torch.float32
+            x_gradient = (gradient.to(dtype) @ _widen(weight, ctx.depth, dtype)).to(ctx.x_dtype)
+        if ctx.bias_dtype is not None:
+            rows = gradient.unsqueeze(0).flatten(0, -2)
+            bias_gradient = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        return gradient if ctx.refused else None, x_gradient, bias_gradient, *[None] * 5
+
+
+def straight_through(
+    out: Tensor, x: Tensor | None, bias: Tensor | None, weight: FrozenWeight
+) -> Tensor:
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, bias)):
+        out = _StraightThrough.apply(out, x, bias, *weight)  # type: ignore[no-untyped-call]
+    return out

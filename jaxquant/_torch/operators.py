@@ -1,0 +1,71 @@
+"""A private torch operator for each operation, so that torch's dispatcher sees every call."""
+
+from typing import Any
+
+import torch
+
+from jaxquant._ops import OPERATIONS
+from jaxquant._ops.framework import NO_GRADIENT_MESSAGE
+from jaxquant._ops.operation import Operation
+from jaxquant._torch import bridge
+
+LIBRARY = torch.library.Library("jaxquant", "FRAGMENT")
+
+
+def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, name: str) -> Any:
+    raise TypeError(NO_GRADIENT_MESSAGE.format(name))
+
+
+# An operator, so that the error comes when a backward pass runs, and not when one is compiled.
+LIBRARY.define(
+    "_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
+)
+LIBRARY.impl("_no_gradient", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "jaxquant::_no_gradient",
+    lambda gradient, shape, dtype, name: gradient.new_empty(shape, dtype=dtype),
+    lib=LIBRARY,
+)
+
+
+def _refuse_gradients(operation: Operation) -> None:
+    """Keeps results attached to the graph, so that a gradient through them is an error."""
+
+    def note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.wanted = [
+            (x.shape, x.dtype) if isinstance(x, torch.Tensor) and x.requires_grad else None
+            for x in inputs
+        ]
+
+    def backward(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
+        gradient = next(each for each in reversed(gradients) if each is not None)
+        refuse = torch.ops.jaxquant._no_gradient
+        return tuple(like and refuse(gradient, *like, operation.name) for like in ctx.wanted)
+
+    torch.library.register_autograd(
+        f"jaxquant::_{operation.name}", backward, setup_context=note_inputs, lib=LIBRARY
+    )
+
+
+def _define(operation: Operation) -> Any:
+    name = f"_{operation.name}"
+    count = len(operation.inputs)
+    parameters = [f"Tensor? {input_name}" for input_name in operation.inputs]
+    parameters += [f"{t.__name__} {key}" for key, t in operation.options.__annotations__.items()]
+
+    def run(*arguments: Any) -> list[torch.Tensor]:
+        return bridge.run(operation, operation.options(*arguments[count:]), arguments[:count])
+
+    def run_fake(*arguments: Any) -> list[torch.Tensor]:
+        options = operation.options(*arguments[count:])
+        specs = bridge.apply_rule(operation, options, arguments[:count]).results
+        return [t for t in bridge.allocate(specs, arguments[0]) if t is not None]
+
+    LIBRARY.define(f"{name}({', '.join(parameters)}) -> Tensor[]")
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"jaxquant::{name}", run_fake, lib=LIBRARY)
+    _refuse_gradients(operation)
+    return getattr(torch.ops.jaxquant, name).default
+
+
+OPERATORS = {operation: _define(operation) for operation in OPERATIONS}

@@ -1,0 +1,247 @@
+"""The text that stands between each pair of markers in the docs."""
+# ruff: noqa: RUF001
+
+import math
+import re
+import statistics
+from collections.abc import Callable, Sequence
+
+from jaxquant._basics.types import Shape
+from jaxquant._cli.benchmark.cases import COPY, DTYPES, READ, XLA
+from jaxquant._cli.benchmark.clock import Timing
+from jaxquant._cli.benchmark.cpu_suite import FASTER
+from jaxquant._cli.benchmark.linear_suite import BFLOAT16
+from jaxquant._cli.benchmark.matmul_suite import BLOCK, FAST, SCALED_MM
+from jaxquant._cli.benchmark.products import CUBE
+from jaxquant._cli.benchmark.quantize_suite import COMPILE
+from jaxquant._cli.benchmark.record import Entry, Record
+from jaxquant._cli.benchmark.results import Failure, Outcome, Size, Standing
+
+from .cells import (
+    Pair,
+    amount,
+    dimensions,
+    number,
+    our_times,
+    pairs,
+    peer_times,
+    ratio,
+    ratios,
+    suite,
+    table,
+)
+
+_PEERS = {
+    SCALED_MM: "cuBLASLt",
+    FAST: "cuBLASLt's fast mode",
+    BLOCK: "torch's",
+    FASTER: "the faster peer",
+    READ: "read bandwidth",
+}
+_QUANTIZER_WORDS = {
+    "plain": "",
+    "silu": "SiLU",
+    "rms": "RMS norm",
+    "add-rms": "add and RMS norm",
+    "weight": "`quantize_weight`",
+    "row": "per row",
+    "column": "per column",
+    "tensor": "per tensor",
+    "1x128": "(1, 128)",
+    "128x128": "(128, 128)",
+}
+_OVERHEADS = {
+    "eager": "an eager torch `scaled_matmul`",
+    "unrolled": "a layer of the chain, unrolled",
+    "scan": "a layer of the chain, as a `scan` with `index`",
+    "compile": "tracing and compiling a layer of the chain",
+}
+
+
+def _typeset(name: str) -> str:
+    return re.sub(r"(?<=\d)x(?=\d)", "×", name).replace("^3", "³")
+
+
+def _provenance(record: Record) -> str:
+    header = record.header
+    on_gpu = header["device"] != header["cpu"]
+    build = f"CUDA {header['cuda']}" if on_gpu else f"Level {header['cpu_kernels']}"
+    shown = (pair for pair in header["versions"].items() if pair[0] in ("jaxquant", "jax", "torch"))
+    versions = ", ".join(map(" ".join, shown))
+    return f"{header['device']}. {build}; {versions}.\n\n```sh\n{header['command']}\n```"
+
+
+def _target(standing: Standing) -> list[str]:
+    title, peer, worst_goal, mean_goal = standing.target
+    goals = {"mean": mean_goal, "worst": worst_goal}
+    worst_case = standing.worst_case.removeprefix(standing.suite).strip()
+    is_kernel_time = standing.suite != "overhead"  # where the peer is torch's call, not its kernel
+    return [
+        f"{standing.suite}: {_typeset(title)}",
+        _PEERS.get(peer, peer) if is_kernel_time else f"`{peer}`",
+        ", ".join(f"{name} {ratio(goal, peer)}" for name, goal in goals.items() if goal),
+        ratio(standing.mean, peer, mean_goal),
+        f"{ratio(standing.worst, peer, worst_goal)} at {_typeset(worst_case)}",
+        standing.verdict if standing.verdict == "met" else f"**{standing.verdict}**",
+    ]
+
+
+def _targets(record: Record) -> str:
+    heads = ["What", "Against", "Target", "Mean", "Worst", ""]
+    return table(heads, map(_target, record.standings))
+
+
+def _quantizer(kind: str) -> str:
+    return ", ".join(filter(None, (_QUANTIZER_WORDS.get(word, word) for word in kind.split())))
+
+
+def _quantize(record: Record) -> str:
+    cases = pairs(suite(record, "quantize"))
+    large = [shape for shape, kind in cases if kind == "plain column"]  # these have every kind
+
+    def columns(pair: Pair) -> list[str]:
+        return [our_times(pair), ratios(pair, COPY), ratios(pair, XLA)]
+
+    by_kind = (
+        [_quantizer(kind), *(cell for each in large for cell in columns(cases[each, kind]))]
+        for shape, kind in cases
+        if shape == large[0]
+    )
+    others = (
+        [dimensions(shape), _quantizer(kind), *columns(pair), ratios(pair, COMPILE)]
+        for (shape, kind), pair in cases.items()
+        if shape not in large
+    )
+    heads = [head for shape in large for head in (f"{dimensions(shape)}, µs", "Of copy", XLA)]
+    other_heads = ["Input", "", "µs", "Of copy", XLA, COMPILE]
+    return f"{table(['', *heads], by_kind)}\n\n{table(other_heads, others)}"
+
+
+def _products(record: Record) -> str:
+    odd = [entry for entry in suite(record, "matmul") if XLA in entry.peers]
+    products, layers = (pairs(suite(record, name), words=()) for name in ("matmul", "linear"))
+    rows = (
+        [
+            dimensions(shape),
+            peer_times(products[shape, "fp8"], SCALED_MM),
+            *(ratios(products[shape, dtype], SCALED_MM) for dtype in DTYPES),
+            ratios(products[shape, "fp8-fast"], FAST),
+            *(ratios(products[shape, "fp8-block"], peer) for peer in (SCALED_MM, BLOCK)),
+            peer_times(layers[shape, "fp8"], BFLOAT16),
+            *(ratios(layers[shape, dtype], BFLOAT16) for dtype in DTYPES),
+        ]
+        for shape in dict.fromkeys(shape for shape, _ in layers)
+    )
+    heads = ["M×N×K", "cuBLASLt, µs", *DTYPES, "fp8 fast", "block", "block against torch's"]
+    heads += ["bfloat16, µs", *(f"`linear` {dtype}" for dtype in DTYPES)]
+    odd_rows = (
+        [dimensions(shape), our_times(pair), ratios(pair, XLA)]
+        for (shape, _), pair in pairs(odd).items()
+    )
+    odd_heads = ["M×N×K", "µs", "XLA's 8-bit product"]
+    return f"{table(heads, rows)}\n\n{table(odd_heads, odd_rows)}"
+
+
+def _overhead(record: Record) -> str:
+    rows = (
+        [
+            _OVERHEADS.get(kind, kind),
+            dimensions(shape),
+            our_times(pair),
+            f"`{peer}`",
+            peer_times(pair, peer),
+            ratios(pair, peer),
+        ]
+        for (shape, kind), pair in pairs(suite(record, "overhead")).items()
+        for peer in pair[0].peers
+    )
+    return table(["What", "M×N×K", "µs", "Peer", "Its µs", "Ratio"], rows)
+
+
+def _decoder(record: Record) -> str:
+    def figure(entry: Entry, outcome: Outcome) -> str:
+        if isinstance(outcome, Failure):
+            return outcome.status
+        if isinstance(outcome, Size):
+            return f"{number(outcome.megabytes / 1e3)} GB"
+        return f"{number(math.prod(entry.shape) / outcome.microseconds * 1e6)} tokens/s"
+
+    def task(entry: Entry) -> str:
+        if not entry.shape:
+            return "memory of the linear layers"
+        batch, tokens = entry.shape
+        return f"decoding, batch {batch}" if tokens == 1 else f"prefill of {tokens:,} tokens"
+
+    cases = list(pairs(suite(record, "decoder")).values())
+    (peer,) = cases[0][0].peers
+    rows = (
+        [
+            task(pair[0]),
+            figure(pair[0], pair[0].peers[peer]),
+            *(f"{figure(entry, entry.ours)} ({ratios([entry], peer)})" for entry in pair),
+        ]
+        for pair in cases
+    )
+    return table(["", peer, *(entry.variant.split()[-1] for entry in cases[0])], rows)
+
+
+def _read_bandwidth(entries: Sequence[Entry]) -> str:
+    for entry in entries:
+        if (share := entry.ratios.get(READ)) and isinstance(entry.ours, Timing):
+            weight_bytes = math.prod(entry.shape[1:])
+            return f"{number(weight_bytes / entry.ours.microseconds / 1e3 / share)} GB/s"
+    return "not known"
+
+
+def _cpu(record: Record) -> str:
+    entries = suite(record, "cpu")
+
+    def row(pair: Pair, kind: str) -> list[str]:
+        peers = {name: each for name, each in pair[0].peers.items() if name not in (FASTER, READ)}
+        return [
+            dimensions(pair[0].shape),
+            _quantizer(kind),
+            our_times(pair),
+            "; ".join(f"`{name}` {amount(outcome)}" for name, outcome in peers.items()),
+            ratios(pair, FASTER) or ratios(pair, XLA),
+            ratios(pair, READ),
+        ]
+
+    cases = pairs(entries, words=("from", "JAX", "torch"))
+    heads = ["Shape", "", "µs", "Peers, µs", "Against the faster", f"Of {_read_bandwidth(entries)}"]
+    return table(heads, (row(pair, kind) for (_, kind), pair in cases.items()))
+
+
+def _headline(record: Record) -> str:
+    def mean(name: str, variant: str, peer: str, shape: Shape | None = None) -> str:
+        cases = (
+            e for e in suite(record, name) if e.variant == variant and shape in (None, e.shape)
+        )
+        found = [value for entry in cases if (value := entry.ratios.get(peer))]
+        return ratio(statistics.geometric_mean(found), peer) if found else ""
+
+    rows = {
+        "`linear`, quantisation included, against bfloat16": [
+            mean("linear", dtype, BFLOAT16) for dtype in DTYPES
+        ],
+        "The product with per-row scales and a bias, against cuBLASLt's per-tensor fp8": [
+            mean("matmul", dtype, SCALED_MM) for dtype in DTYPES
+        ],
+        "The block-scaled product, against torch's": ["", mean("matmul", "fp8-block", BLOCK)],
+        "Per-row quantisation of 4096 × 4096, against XLA": [
+            mean("quantize", f"plain row {dtype}", XLA, CUBE[:2]) for dtype in DTYPES
+        ],
+    }
+    return table(["", *DTYPES], ([what, *cells] for what, cells in rows.items()))
+
+
+SECTIONS: dict[str, Callable[[Record], str]] = {
+    "run": _provenance,
+    "headline": _headline,
+    "targets": _targets,
+    "quantize": _quantize,
+    "products": _products,
+    "overhead": _overhead,
+    "decoder": _decoder,
+    "cpu": _cpu,
+}

@@ -1,0 +1,45 @@
+"""The decoder benchmark's logic, on a tiny model. Nothing here depends on a time."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jaxquant._cli.benchmark import command, decoder_suite
+from jaxquant._cli.benchmark.cases import Case, Setting
+from jaxquant._cli.benchmark.decoder_runner import DecoderRunner
+from jaxquant.llama import Llama
+from jaxquant.llama._config import Config
+
+TINY = Config(64, 256, 256, layers=2, heads=4, kv_heads=2, head_dim=64, context=512)
+
+
+def test_the_float_peer_runs_on_xlas_own_products():
+    def program(precision):
+        model = decoder_suite.random_llama(TINY, precision)
+        return jax.jit(Llama.__call__).lower(model, np.zeros((1, 2), np.int32)).as_text()
+
+    assert "@jaxquant_" not in program("bfloat16")
+    assert "@jaxquant_" in program("int8")
+
+
+def test_times_and_sizes_are_reported_against_their_targets(monkeypatch, tmp_path):
+    monkeypatch.setattr(decoder_suite, "LLAMA_3_8B", TINY)
+    cases = list(decoder_suite.cases(Setting(gpu=True, torch=False)))
+    chosen = [case for case in cases if case.name.endswith(("32x1 decode int8", "bytes int8"))]
+    assert command.run(Setting(gpu=False, torch=False), cases, chosen, tmp_path / "out.json", "")
+    document = json.loads((tmp_path / "out.json").read_text())
+    decoding, memory = document["cases"]
+    assert decoding["jaxquant"]["microseconds"] > 0
+    assert memory["peers"]["bfloat16"]["megabytes"] == 2 * 2 * 256 * (6 * 256) / 1e6
+    assert memory["peers"]["bfloat16"]["ratio"] == pytest.approx(2 * 256 / (256 + 8))
+    assert len(document["targets"]) == 2
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 8)])
+def test_a_decoder_with_other_results_is_not_timed(shape):
+    other = decoder_suite.contestant("ours", TINY._replace(mlp_width=128), "int8")
+    peer = decoder_suite.contestant("float", TINY, "bfloat16")
+    ((row,),) = DecoderRunner([Case("decoder", shape, "", other, (peer,))]).rows()
+    assert row.ours.status == "wrong"

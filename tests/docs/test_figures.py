@@ -1,0 +1,116 @@
+"""The docs' figures agree with the benchmark's files, and the tool that writes them works."""
+# ruff: noqa: RUF001
+
+import importlib
+import random
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxquant._cli.benchmark import machine, record
+from jaxquant._cli.benchmark.cases import Setting
+from jaxquant._cli.benchmark.clock import Timing
+from jaxquant._cli.benchmark.results import Failure, Size, make_row, standings
+from jaxquant._cli.benchmark.suites import SUITES, cases_of
+
+ROOT = Path(__file__).parents[2]
+RESULTS, PAGE = ROOT / "docs/results", ROOT / "docs/performance.md"
+
+sys.path.append(str(ROOT / "scripts"))
+from figures import cells, pages  # noqa: E402
+
+
+def test_the_docs_show_the_stored_results():
+    """`python -m scripts.figures` brings them up to date."""
+    records = pages.read_results(RESULTS)
+    assert tuple(records) == pages.MACHINES
+    for path in (PAGE, ROOT / "README.md"):
+        text = path.read_text("utf-8")
+        assert text == pages.filled(text, records)
+    assert pages.chart_source(RESULTS).encode() in (ROOT / "docs/speed.png").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """The suites' real cases, with random times. jaxquant takes 10 µs at 4096^3, and peers 15."""
+    pytest.importorskip("torch")
+    folder, uniform = tmp_path_factory.mktemp("results"), random.Random(0).uniform
+
+    def outcome(case, contestant):
+        ours = contestant is case.ours
+        if case.shape == (4096, 4096, 4096):
+            return Timing(10.0 if ours else 15.0)
+        return Timing(uniform(10, 15)) if case.shape else Size(7e3 if ours else 14e3)
+
+    for name in pages.MACHINES:
+        gpu = name == pages.GPU
+        cases = cases_of(SUITES if gpu else ["cpu", "decoder"], Setting(gpu, torch=True))
+        rows = [make_row(c, {each: outcome(c, each) for each in c.contestants}) for c in cases]
+        device = "NVIDIA H200" if gpu else machine.processor()
+        header = {"command": "jaxquant bench", **machine.describe(device), "finished": True}
+        record.write(folder / f"{name}.json", header, rows, standings(cases, rows))
+    return folder
+
+
+def run_tool(monkeypatch, *arguments):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(sys, "argv", ["figures", *map(str, arguments)])
+    importlib.import_module("figures.__main__").main()
+
+
+def test_the_tool_writes_the_tables_and_the_chart(results, tmp_path, monkeypatch):
+    page, chart = tmp_path / "page.md", tmp_path / "chart.png"
+    page.write_text(
+        PAGE.read_text("utf-8") + "<!-- h200 headline -->\n<!-- end -->\nAfter.", "utf-8"
+    )
+    run_tool(monkeypatch, page, "--results", results, "--chart", chart)
+    text = page.read_text("utf-8")
+    assert f"| 4096×4096×4096 | 15.0 | {'1.50× | ' * 5}15.0 | 1.50× | 1.50× |" in text
+    assert "| worst 1.17× | 1.50× | 1.50× at 4096×4096×4096 int8 | met |" in text
+    assert "| memory of the linear layers | 14.0 GB | 7.00 GB (2.00×) | 7.00 GB (2.00×) |" in text
+    assert text.endswith("|\n\n<!-- end -->\nAfter.")
+    assert text == pages.filled(text, pages.read_results(results))
+    assert pages.chart_source(results).encode() in chart.read_bytes()
+
+
+@pytest.mark.parametrize("name", [pages.GPU, "avx2"])
+def test_every_case_is_on_the_page_and_so_is_its_failure(name, results):
+    whole = pages.read_results(results)[name]
+    text = PAGE.read_text("utf-8")
+    assert "wrong" not in pages.filled(text, {name: whole})
+    for index, entry in enumerate(whole.entries):
+        entries = list(whole.entries)
+        entries[index] = entry._replace(
+            ours=Failure("wrong", ""), ratios=dict.fromkeys(entry.peers)
+        )
+        assert "wrong" in pages.filled(text, {name: whole._replace(entries=entries)}), entry
+
+
+def test_a_near_miss_is_not_rounded_up_to_its_target():
+    assert cells.ratio(1.4996, "XLA", goal=1.5) == "1.4996×"
+    assert cells.ratio(0.947, "copy", goal=0.95) == "94.7 %"
+    assert cells.ratio(1.5004, "XLA", goal=1.5) == "1.50×"
+
+
+@pytest.mark.parametrize(
+    ("text", "change", "message"),
+    [
+        ("<!-- h200 run -->\nText.\n<!-- amx run -->\n<!-- end -->", ("", ""), "has no <!-- end"),
+        ("<!-- h200 run -->\nText.", ("", ""), "has no <!-- end"),
+        ("<!-- h200 speed -->\n<!-- end -->", ("", ""), "must name one of run"),
+        ("<!-- h200 cpu -->\n<!-- end -->", ("", ""), "did not run the cpu suite"),
+        ("", ('"finished": true', '"finished": false'), "left cases out"),
+        ("", ("jaxquant bench", "jaxquant bench --match 16"), "left cases out"),
+        ("", ('"cases"', "cases"), "h200.json is not from"),
+    ],
+)
+def test_bad_input_changes_nothing(text, change, message, results, tmp_path, monkeypatch, capsys):
+    page, chart = tmp_path / "page.md", tmp_path / "chart.png"
+    page.write_text(text)
+    (tmp_path / "h200.json").write_text((results / "h200.json").read_text().replace(*change))
+    with pytest.raises(SystemExit, match="2"):
+        run_tool(monkeypatch, page, "--results", tmp_path, "--chart", chart)
+    assert message in capsys.readouterr().err
+    assert page.read_text() == text
+    assert not chart.exists()

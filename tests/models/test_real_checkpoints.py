@@ -1,0 +1,145 @@
+"""SmolLM2, and the checkpoints that llm-compressor makes of it, against transformers."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant import _cli, checkpoint, llama
+from jaxquant.checkpoint._source import Source, UnreachableError
+from jaxquant.llama._greedy import greedy
+
+from support.checkpoints import log_softmax, mean_kl
+from support.checks import assert_same_bits
+
+pytestmark = pytest.mark.real_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SCHEMES = ("W8A8", "FP8_DYNAMIC", "FP8", "FP8_BLOCK")
+TESTS = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module")
+def folders(request, tmp_path_factory):
+    give_up = pytest.fail if request.config.getoption("--require-models") else pytest.skip
+    if importlib.util.find_spec("llmcompressor") is None:
+        give_up("llmcompressor is not installed")
+    try:
+        source = Source(MODEL)
+        source.fetch(["model.safetensors"])
+    except UnreachableError as error:
+        give_up(str(error))
+    floats, out = source.config_path.parent, tmp_path_factory.mktemp("llm-compressor")
+    script = TESTS / "support" / "llm_compressor.py"
+    subprocess.run([sys.executable, "-P", script, floats, out, *SCHEMES], cwd=out, check=True)
+    return {"float": floats, **{scheme: out / scheme for scheme in SCHEMES}}
+
+
+@pytest.fixture(scope="module")
+def tokens(folders):
+    from transformers import AutoTokenizer
+
+    text = (TESTS / "data" / "prose.txt").read_text()
+    return np.array([AutoTokenizer.from_pretrained(folders["float"]).encode(text)])
+
+
+@pytest.fixture(scope="module")
+def their_logits(folders, tokens):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def logits(name, dtype, tokens=tokens):
+        model = AutoModelForCausalLM.from_pretrained(folders[name], dtype=dtype)
+        with torch.no_grad():
+            return model(torch.tensor(tokens)).logits.float().numpy()
+
+    return logits
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_weights_are_those_that_compressed_tensors_decompresses(scheme, folders):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from safetensors.torch import load_file
+
+    loaded = checkpoint.load(folders[scheme])
+    stored = load_file(folders[scheme] / "model.safetensors")
+    (group,) = loaded.config["quantization_config"]["config_groups"].values()
+    compressor = BaseCompressor.get_value_from_registry(group["format"])
+    assert len(loaded.activations) == 30 * 7
+    for name in loaded.activations:
+        state = {"weight": stored[name], "weight_scale": stored[f"{name}_scale"]}
+        theirs = compressor.decompress(state, QuantizationScheme(**group))["weight"]
+        ours = jq.dequantize(loaded.tensors[name], theirs.dtype)
+        assert_same_bits(np.asarray(ours).astype(np.float32), theirs.float().numpy(), name)
+
+
+def test_the_float_model_matches_transformers(folders, tokens, their_logits):
+    kl = mean_kl(their_logits("float", "float32"), llama.load(MODEL)(tokens))
+    print(f"KL {kl:.4f}")
+    assert kl <= 0.003
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_checkpoint_loses_no_more_than_in_transformers(scheme, folders, tokens, their_logits):
+    exact = their_logits("float", "float32")
+    kl = mean_kl(exact, llama.load(folders[scheme])(tokens))
+    print(f"KL {kl:.4f}")
+    if scheme == "FP8_BLOCK":  # transformers needs a width that is a multiple of 128
+        assert kl < 0.04
+    else:
+        theirs = mean_kl(exact, their_logits(scheme, "auto"))
+        print(f"transformers' KL {theirs:.4f}")
+        assert kl <= 1.25 * theirs
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_cached_decoding_agrees_with_a_full_pass(scheme, folders, their_logits, capsys):
+    from transformers import AutoTokenizer
+
+    question = "Explain why the sky is blue, in detail."
+    options = ["--prompt", question, "--max-tokens", "32", "--logprobs", "10", "--json"]
+    assert _cli.main(["generate", str(folders[scheme]), *options]) == 0
+    result = json.loads(capsys.readouterr().out)
+    prompt, steps = result["prompt_ids"], result["tokens"]
+    tokenizer = AutoTokenizer.from_pretrained(folders[scheme])
+    chat = [{"role": "user", "content": question}]
+    assert prompt == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    chosen = [step["id"] for step in steps]
+    assert len(chosen) == 32
+    assert result["text"] == tokenizer.decode(chosen)
+
+    ids, cached = (
+        np.array([[each[key] for each in step["top"]] for step in steps])
+        for key in ("id", "logprob")
+    )
+    text = np.array([prompt + chosen])
+    full, exact = (
+        log_softmax(np.asarray(logits)[0, -33:-1])
+        for logits in (llama.load(folders[scheme])(text), their_logits("float", "float32", text))
+    )
+    assert (full.argmax(-1)[:, None] == ids).any(-1).all()
+    assert (np.argsort(-full)[:, :10] == ids[:, :1]).any(-1).all()
+    # After one sum rounds the other way, each pass has its own quantisation noise. Two such
+    # noises differ by up to the root of 2 times one of them.
+    full, exact = (np.take_along_axis(each, ids, -1) for each in (full, exact))
+    gap, noise = np.abs(cached - full).mean(), np.abs(exact - full).mean()
+    print(f"gap {gap:.3f}, quantisation noise {noise:.3f}")
+    assert gap <= 2**0.5 * noise
+
+
+def test_without_quantisation_noise_cached_decoding_agrees_closely(folders, tokens, their_logits):
+    with jax.default_matmul_precision("highest"):
+        model, prompt = llama.load(MODEL, dtype="float32"), tokens[0, :8].tolist()
+        steps = [step for burst in greedy(model, prompt, 32, 10) for step in burst]
+    ids, cached = map(np.array, zip(*steps, strict=True))
+    text = np.array([prompt + ids[:, 0].tolist()])
+    full = log_softmax(their_logits("float", "float32", text)[0, -33:-1])
+    assert ids[:, 0].tolist() == full.argmax(-1).tolist()
+    np.testing.assert_allclose(cached, np.take_along_axis(full, ids, -1), atol=2e-3)
