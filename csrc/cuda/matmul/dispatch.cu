@@ -55,16 +55,16 @@ Status align(MatmulParams& p, const Queue& queue) {
 Status CudaBackend::matmul(const MatmulParams& params, std::string_view forced_plan) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue));
-  Plan plan = choose_plan(params, queue.device);
+  MatmulPlan plan = choose_plan(params, queue.device);
   if (!forced_plan.empty()) JQ_TRY(parse_plan(forced_plan, plan));
-  JQ_REQUIRE(plan.kernel == Plan::kPortable || (queue.device.hopper() && params.k > 0),
+  JQ_REQUIRE(plan.kernel == MatmulPlan::kPortable || (queue.device.hopper() && params.k > 0),
              "the plan needs Hopper, and a K above 0");
 
   MatmulParams p = params;
   JQ_TRY(align(p, queue));
   switch (plan.kernel) {
-    case Plan::kStreaming: return run_streaming(p, plan, queue);
-    case Plan::kPersistent: return run_persistent(p, plan, queue);
+    case MatmulPlan::kStreaming: return run_streaming(p, plan, queue);
+    case MatmulPlan::kPersistent: return run_persistent(p, plan, queue);
     default: return run_portable(p, plan, queue);
   }
 }

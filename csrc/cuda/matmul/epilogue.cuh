@@ -7,24 +7,24 @@
 
 namespace jq::cuda {
 
-struct RowTerms {
+struct RowScale {
   float scale = 1.0f;
   int32_t zero_point = 0;
 };
 
-struct alignas(8) ColumnTerms {
+struct alignas(8) ColumnScale {
   float scale = 1.0f;
   float bias = 0.0f;
 };
 
 // These three accept positions past the edge of the output. Block scales are applied in the main
 // loop, and count as 1 here.
-__device__ __forceinline__ RowTerms row_terms(const MatmulParams& p, int row) {
+__device__ __forceinline__ RowScale row_scale(const MatmulParams& p, int row) {
   if (row >= p.m || p.block_scaled) return {};
   return {*p.a_scale.at(row), p.a_zero_point.data ? *p.a_zero_point.at(row) : 0};
 }
 
-__device__ __forceinline__ ColumnTerms column_terms(const MatmulParams& p, int column, int matrix) {
+__device__ __forceinline__ ColumnScale column_scale(const MatmulParams& p, int column, int matrix) {
   if (column >= p.n) return {};
   return {p.block_scaled ? 1.0f : *p.b_scale.at(column, matrix),
           p.bias.data ? load_float(p.bias, column) : 0.0f};
@@ -34,11 +34,11 @@ __device__ __forceinline__ int32_t column_sum(const MatmulParams& p, int column,
   return p.b_sums.data && column < p.n ? *p.b_sums.at(column, matrix) : 0;
 }
 
-__device__ __forceinline__ float remove_zero_point(int32_t sum, RowTerms row, int32_t column_sum) {
+__device__ __forceinline__ float remove_zero_point(int32_t sum, RowScale row, int32_t column_sum) {
   return float(sum - int64_t{row.zero_point} * column_sum);
 }
 
-__device__ __forceinline__ float finish(float sum, RowTerms row, ColumnTerms column) {
+__device__ __forceinline__ float finish(float sum, RowScale row, ColumnScale column) {
   return fmaf(__fmul_rn(sum, row.scale), column.scale, column.bias);
 }
 

@@ -25,18 +25,18 @@ class MainLoop {
         rows_(tile_address(view.rows(pipeline.tiles(0)))),
         columns_(tile_address(view.columns(pipeline.tiles(0)))) {}
 
-  // `steps` is at least 1. `chore()` is called while the first product runs. `kPairsSteps` spends
-  // registers on a second set of partial sums.
-  template <bool kPairsSteps, class Chore>
-  __device__ __forceinline__ void run(int steps, Chore chore) {
+  // `steps` is at least 1. `overlapped()` is called while the first product runs. `kPairsSteps`
+  // spends registers on a second set of partial sums.
+  template <bool kPairsSteps, class Overlapped>
+  __device__ __forceinline__ void run(int steps, Overlapped overlapped) {
     if constexpr (kPairsSteps) {
-      steps % 2 ? step<true>(chore) : two_steps<true>(chore);
+      steps % 2 ? step<true>(overlapped) : two_steps<true>(overlapped);
 #pragma unroll 1
-      for (steps = (steps - 1) / 2; steps > 0; --steps) two_steps<false>(chore);
+      for (steps = (steps - 1) / 2; steps > 0; --steps) two_steps<false>(overlapped);
     } else {
-      step<true>(chore);
+      step<true>(overlapped);
 #pragma unroll 1
-      for (--steps; steps > 0; --steps) step<false>(chore);
+      for (--steps; steps > 0; --steps) step<false>(overlapped);
     }
   }
 
@@ -75,12 +75,12 @@ class MainLoop {
     }
   }
 
-  template <bool kFirst, class Chore>
-  __device__ __forceinline__ void step(Chore chore) {
+  template <bool kFirst, class Overlapped>
+  __device__ __forceinline__ void step(Overlapped overlapped) {
     const Step step = take_step();
     if constexpr (kMath == Math::kInt8 || kMath == Math::kFp8Fast) {
       start_product(step.rows, step.columns, totals_, !kFirst);
-      if (kFirst) chore();
+      if (kFirst) overlapped();
       look_ahead();
       wait_for_product(totals_);
       pipeline_.release(step.stage);
@@ -93,7 +93,7 @@ class MainLoop {
         const bool last = first + kPart == kWidth;
         float partial[kPart / 2];
         start_product(step.rows, step.columns + first * kTileDepth / kAddressUnit, partial, false);
-        if (kFirst && first == 0) chore();
+        if (kFirst && first == 0) overlapped();
         if (last) look_ahead();
         wait_for_product(partial);
         if (last) pipeline_.release(step.stage);
@@ -103,8 +103,8 @@ class MainLoop {
   }
 
   // One step's sums are promoted while the next one's are computed.
-  template <bool kFirst, class Chore>
-  __device__ __forceinline__ void two_steps(Chore chore) {
+  template <bool kFirst, class Overlapped>
+  __device__ __forceinline__ void two_steps(Overlapped overlapped) {
     static_assert(kMath == Math::kFp8);
     float early_sums[kWidth / 2], late_sums[kWidth / 2];
     const Step early = take_step();
@@ -112,7 +112,7 @@ class MainLoop {
     look_ahead();
     const Step late = take_step();
     start_product(late.rows, late.columns, late_sums, false);
-    if (kFirst) chore();
+    if (kFirst) overlapped();
 
     wait_for_product<1>(early_sums);
     pipeline_.release(early.stage);
@@ -130,11 +130,12 @@ class MainLoop {
   bool filled_ = false;
 };
 
-template <Math kMath, int kWidth, bool kPairsSteps, class Pipeline, class View, class Chore>
+template <Math kMath, int kWidth, bool kPairsSteps, class Pipeline, class View, class Overlapped>
 __device__ __forceinline__ void multiply(Pipeline& pipeline, int steps, const View& view,
-                                         SumOf<kMath> (&totals)[kWidth / 2], Chore chore) {
+                                         SumOf<kMath> (&totals)[kWidth / 2],
+                                         Overlapped overlapped) {
   MainLoop<kMath, kWidth, Pipeline, View>(pipeline, view, totals)
-      .template run<kPairsSteps>(steps, chore);
+      .template run<kPairsSteps>(steps, overlapped);
 }
 
 // Calls `visit` with a `std::integral_constant` for `math`.

@@ -46,7 +46,7 @@ class alignas(1024) OutputStage {
   // `pair(i)` gives the two outputs that stand where wgmma's sums i and i + 1 do.
   template <class T, class Pair>
   __device__ __forceinline__ void fill(Pair pair) {
-    // A box is finished before it is stored, because no read of the terms can pass a store.
+    // A box is finished before it is stored, because no read of the scales can pass a store.
     constexpr int kWords = kBoxColumns / 4;
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {

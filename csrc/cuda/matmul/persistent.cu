@@ -12,7 +12,7 @@
 #include "cuda/matmul/mainloop.cuh"
 #include "cuda/matmul/output_stage.cuh"
 #include "cuda/matmul/tensor_map.h"
-#include "cuda/matmul/tile_terms.cuh"
+#include "cuda/matmul/tile_scales.cuh"
 
 namespace jq::cuda {
 namespace {
@@ -59,21 +59,21 @@ struct Persistent {
   using Output = OutputStage<kN>;
 
   // Of the tile in hand. They arrive during its main loop.
-  struct alignas(16) Terms {
-    TileTerms<kM, kN> of;
+  struct alignas(16) EpilogueScales {
+    TileScales<kM, kN> of;
     Tile tile;
     Barrier filled, released;
   };
 
   static constexpr int kOtherBytes =
-      kConsumerWarps * sizeof(Output) + sizeof(Terms) + sizeof(typename Pipe::Control);
+      kConsumerWarps * sizeof(Output) + sizeof(EpilogueScales) + sizeof(typename Pipe::Control);
   static constexpr int kStages =
       std::min<int>(kMaxStages, (kSharedBytes - kOtherBytes) / sizeof(typename Pipe::Tiles));
 
   struct Shared {
     typename Pipe::Tiles tiles[kStages];
     Output outputs[kConsumerWarps];
-    Terms terms;
+    EpilogueScales scales;
     typename Pipe::Control control;
   };
 
@@ -129,13 +129,14 @@ struct Persistent {
     pipeline.finish_loading();
   }
 
-  __device__ static void load_terms(const MatmulParams& p, int cluster, Terms& terms) {
+  __device__ static void load_tile_scales(const MatmulParams& p, int cluster,
+                                          EpilogueScales& scales) {
     const int matrix = p.stack.read();
     uint32_t phase = 0;
     for_each_tile<kN>(p, cluster, [&](Tile tile) {
-      terms.of.load(p, tile.row, tile.column, matrix, [&] { terms.released.wait(phase ^= 1); });
-      if (threadIdx.x % kTermLoaders == 0) terms.tile = tile;
-      terms.filled.arrive();
+      scales.of.load(p, tile.row, tile.column, matrix, [&] { scales.released.wait(phase ^= 1); });
+      if (threadIdx.x % kScaleLoaders == 0) scales.tile = tile;
+      scales.filled.arrive();
     });
   }
 
@@ -143,18 +144,18 @@ struct Persistent {
   template <class Sum>
   __device__ __forceinline__ static void finish_tile(const MatmulParams& p, Tile corner,
                                                      int own_row, const Sum (&sums)[kN / 2],
-                                                     const TileTerms<kM, kN>& terms,
+                                                     const TileScales<kM, kN>& scales,
                                                      Output& output) {
     struct alignas(16) Neighbours {
-      ColumnTerms terms[2];
+      ColumnScale scales[2];
     };
-    const auto* columns = reinterpret_cast<const Neighbours*>(terms.columns) + threadIdx.x % 4;
-    const RowTerms rows[] = {terms.rows[own_row], terms.rows[own_row + 8]};
+    const auto* columns = reinterpret_cast<const Neighbours*>(scales.columns) + threadIdx.x % 4;
+    const RowScale rows[] = {scales.rows[own_row], scales.rows[own_row + 8]};
     // The outputs from sums i and i + 1.
     const auto pair = [&](int i) {
       const Neighbours both = columns[i / 4 * 4];
-      return float2{finish(to_float(sums[i]), rows[i / 2 % 2], both.terms[0]),
-                    finish(to_float(sums[i + 1]), rows[i / 2 % 2], both.terms[1])};
+      return float2{finish(to_float(sums[i]), rows[i / 2 % 2], both.scales[0]),
+                    finish(to_float(sums[i + 1]), rows[i / 2 % 2], both.scales[1])};
     };
 
     if (p.out.dtype == DType::kBfloat16) return output.template fill<bfloat16>(pair);
@@ -163,7 +164,7 @@ struct Persistent {
   }
 
   __device__ static void consume(const MatmulParams& p, int cluster, int warp, Pipe& pipeline,
-                                 Terms& terms, Output& output, const CUtensorMap* map) {
+                                 EpilogueScales& scales, Output& output, const CUtensorMap* map) {
     const View view = {warp / 4, warp * kWarpRows + int(threadIdx.x) % kWarpSize / 4};
     const unsigned tiles = count_tiles<kN>(p, cluster), clusters = cute::cluster_grid_dims().x;
     Tile corner = {-1};  // of this warp's rows in the last tile
@@ -176,22 +177,22 @@ struct Persistent {
       SumOf<kMath> sums[kN / 2];
       multiply<kMath, kN, kMath == Math::kFp8 && kN <= 128>(
           pipeline, ceil_div(int(p.k), kTileDepth), view, sums, send_last_tile);
-      terms.filled.wait(phase ^= 1);
-      corner = {terms.tile.row + warp * kWarpRows, terms.tile.column};
+      scales.filled.wait(phase ^= 1);
+      corner = {scales.tile.row + warp * kWarpRows, scales.tile.column};
       output.wait_until_free();
       if (kMath == Math::kInt8 && p.a_zero_point.data) {
         float centred[kN / 2];
 #pragma unroll
         for (int i = 0; i < kN / 2; ++i) {
-          centred[i] = remove_zero_point(sums[i], terms.of.rows[view.row + i / 2 % 2 * 8],
-                                         terms.of.column_sums[column_of_sum(i)]);
+          centred[i] = remove_zero_point(sums[i], scales.of.rows[view.row + i / 2 % 2 * 8],
+                                         scales.of.column_sums[column_of_sum(i)]);
         }
         pin(centred);
-        finish_tile(p, corner, view.row, centred, terms.of, output);
+        finish_tile(p, corner, view.row, centred, scales.of, output);
       } else {
-        finish_tile(p, corner, view.row, sums, terms.of, output);
+        finish_tile(p, corner, view.row, sums, scales.of, output);
       }
-      terms.released.arrive();
+      scales.released.arrive();
       if (!map && p.out.dtype != DType::kFloat32) output.copy_out(p, corner.row, corner.column);
     }
     send_last_tile();
@@ -205,14 +206,14 @@ __global__ void __launch_bounds__(kThreads, 1)
                       const bool tma_stores) {
   using P = Persistent<kMath, kN>;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
-  auto& [tiles, outputs, terms, control] = *reinterpret_cast<typename P::Shared*>(memory);
+  auto& [tiles, outputs, scales, control] = *reinterpret_cast<typename P::Shared*>(memory);
   typename P::Pipe pipeline(tiles, control, P::kStages, cluster);
   const int warp = uniform_warp_index();
 
   if (warp < P::kStages && cute::elect_one_sync()) pipeline.initialise(warp, kConsumerWarps);
   if (warp == kConsumerWarps + 1 && cute::elect_one_sync()) {
-    terms.filled.init(kTermLoaders);
-    terms.released.init(kConsumerWarps * kWarpSize);
+    scales.filled.init(kScaleLoaders);
+    scales.released.init(kConsumerWarps * kWarpSize);
   }
   if (warp == kConsumerWarps && cute::elect_one_sync()) {
     cute::prefetch_tma_descriptor(&maps.operands.a);
@@ -226,16 +227,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp == kConsumerWarps) P::load_tiles(p, maps.operands, cluster, pipeline);
-    if (threadIdx.x >= kThreads - kTermLoaders) P::load_terms(p, cluster, terms);
+    if (threadIdx.x >= kThreads - kScaleLoaders) P::load_tile_scales(p, cluster, scales);
   } else {
     cutlass::arch::warpgroup_reg_alloc<224>();
-    P::consume(p, cluster, warp, pipeline, terms, outputs[warp], tma_stores ? &maps.out : nullptr);
+    P::consume(p, cluster, warp, pipeline, scales, outputs[warp], tma_stores ? &maps.out : nullptr);
   }
   meet_cluster();  // no block may leave while its partner still signals it
 }
 
 template <Math kMath, int kN>
-Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
+Status run(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
   using P = Persistent<kMath, kN>;
   Maps maps = {};
   JQ_TRY(map_operands(p, kM, kN / plan.cluster, maps.operands));
@@ -249,7 +250,7 @@ Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
 
 }  // namespace
 
-Status run_persistent(const MatmulParams& p, const Plan& plan, const Queue& queue) {
+Status run_persistent(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
   JQ_REQUIRE(plan.m == kM && (plan.cluster == 1 || plan.cluster == 2),
              "the persistent kernel has m = 128, and a cluster of 1 or 2");
   return with_math(math_of(p), [&](auto math) {

@@ -12,7 +12,7 @@ int64_t count_tiles(const MatmulParams& p, int m, int n) {
 
 int64_t count_steps(const MatmulParams& p) { return ceil_div<int64_t>(p.k, kTileDepth); }
 
-Plan plan_streaming(const MatmulParams& p, const Device& device) {
+MatmulPlan plan_streaming(const MatmulParams& p, const Device& device) {
   constexpr int n = kStreamingChannels;
   // Split K until most multiprocessors have a block. If K is too short for that, split the rows.
   const int most_splits = std::clamp<int64_t>(count_steps(p) / 2, 1, kMaxCluster);
@@ -25,11 +25,11 @@ Plan plan_streaming(const MatmulParams& p, const Device& device) {
   // Large clusters fit the chip badly, and some of their blocks would share a multiprocessor.
   if (splits > 2 && 8 * tiles * splits > 7 * device.multiprocessors) splits /= 2;
   const int stages = std::clamp<int64_t>(ceil_div<int64_t>(count_steps(p), splits), 2, kMaxStages);
-  return {Plan::kStreaming, m, n, splits, stages};
+  return {MatmulPlan::kStreaming, m, n, splits, stages};
 }
 
 // A wide tile is the more efficient, and a narrow one wastes less of the last wave.
-Plan plan_persistent(const MatmulParams& p, const Device& device) {
+MatmulPlan plan_persistent(const MatmulParams& p, const Device& device) {
   const int64_t tiles_down = ceil_div<int64_t>(p.m, 128);
   const int cluster = tiles_down % 2 == 0 || tiles_down > 16 ? 2 : 1;
 
@@ -43,15 +43,15 @@ Plan plan_persistent(const MatmulParams& p, const Device& device) {
   };
   const int n = std::ranges::min({64, 128, 192, 256}, {}, cost);
   const bool little_to_share = n <= 128 && tiles_down <= 4;
-  return {Plan::kPersistent, 128, n, little_to_share ? 1 : cluster};
+  return {MatmulPlan::kPersistent, 128, n, little_to_share ? 1 : cluster};
 }
 
 }  // namespace
 
-Plan choose_plan(const MatmulParams& p, const Device& device) {
+MatmulPlan choose_plan(const MatmulParams& p, const Device& device) {
   if (!device.hopper() || p.k == 0) {  // TMA cannot describe an empty array
     const int side = 2 * count_tiles(p, 128, 128) < device.multiprocessors || p.m <= 64 ? 32 : 128;
-    return {Plan::kPortable, side, side};
+    return {MatmulPlan::kPortable, side, side};
   }
   const bool fills_chip = 2 * count_tiles(p, 128, 64) > device.multiprocessors;
   return p.m > 64 && fills_chip ? plan_persistent(p, device) : plan_streaming(p, device);

@@ -26,7 +26,7 @@ inline Math math_of(const MatmulParams& p) {
 
 // As text, a plan is the kernel's name and then its fields: "streaming m=16 n=64 cluster=2
 // stages=8".
-struct Plan {
+struct MatmulPlan {
   enum Kernel { kPortable, kStreaming, kPersistent };
 
   Kernel kernel;
@@ -36,14 +36,14 @@ struct Plan {
   int widen = 0;     // whether the portable kernel multiplies fp8 as float16
 };
 
-Plan choose_plan(const MatmulParams& params, const Device& device);
+MatmulPlan choose_plan(const MatmulParams& params, const Device& device);
 
-std::string to_text(const Plan& plan);
-Status parse_plan(std::string_view text, Plan& plan);
+std::string to_text(const MatmulPlan& plan);
+Status parse_plan(std::string_view text, MatmulPlan& plan);
 
 // Each refuses a plan that it was not compiled for.
-Status run_portable(const MatmulParams& params, const Plan& plan, const Queue& queue);
-Status run_streaming(const MatmulParams& params, const Plan& plan, const Queue& queue);
-Status run_persistent(const MatmulParams& params, const Plan& plan, const Queue& queue);
+Status run_portable(const MatmulParams& params, const MatmulPlan& plan, const Queue& queue);
+Status run_streaming(const MatmulParams& params, const MatmulPlan& plan, const Queue& queue);
+Status run_persistent(const MatmulParams& params, const MatmulPlan& plan, const Queue& queue);
 
 }  // namespace jq::cuda

@@ -11,16 +11,16 @@ constexpr std::string_view kKernelNames[] = {"portable", "streaming", "persisten
 
 struct Field {
   std::string_view name;
-  int Plan::* member;
+  int MatmulPlan::* member;
 };
 
-constexpr Field kFields[] = {{"m", &Plan::m},
-                             {"n", &Plan::n},
-                             {"cluster", &Plan::cluster},
-                             {"stages", &Plan::stages},
-                             {"widen", &Plan::widen}};
+constexpr Field kFields[] = {{"m", &MatmulPlan::m},
+                             {"n", &MatmulPlan::n},
+                             {"cluster", &MatmulPlan::cluster},
+                             {"stages", &MatmulPlan::stages},
+                             {"widen", &MatmulPlan::widen}};
 
-Status parse_field(std::string_view word, Plan& plan) {
+Status parse_field(std::string_view word, MatmulPlan& plan) {
   const size_t equals = word.find('=');
   const auto field = std::ranges::find(kFields, word.substr(0, equals), &Field::name);
   JQ_REQUIRE(equals != word.npos && field != std::end(kFields), "the plan has an unknown field");
@@ -33,22 +33,22 @@ Status parse_field(std::string_view word, Plan& plan) {
 
 }  // namespace
 
-std::string to_text(const Plan& plan) {
+std::string to_text(const MatmulPlan& plan) {
   std::string text(kKernelNames[plan.kernel]);
   for (const auto& [name, member] : kFields) {
-    if (plan.*member == Plan{}.*member) continue;
+    if (plan.*member == MatmulPlan{}.*member) continue;
     text += " " + std::string(name) + "=" + std::to_string(plan.*member);
   }
   return text;
 }
 
-Status parse_plan(std::string_view text, Plan& plan) {
+Status parse_plan(std::string_view text, MatmulPlan& plan) {
   std::istringstream words{std::string(text)};
   std::string word;
   words >> word;
   const auto kernel = std::ranges::find(kKernelNames, word);
   JQ_REQUIRE(kernel != std::end(kKernelNames), "the plan names an unknown kernel");
-  plan = {Plan::Kernel(kernel - kKernelNames)};
+  plan = {MatmulPlan::Kernel(kernel - kKernelNames)};
   while (words >> word) JQ_TRY(parse_field(word, plan));
   return {};
 }

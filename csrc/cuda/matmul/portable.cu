@@ -147,14 +147,14 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads) portable_kernel(const 
     }
   }
 
-  RowTerms rows[2 * S::kDown];
+  RowScale rows[2 * S::kDown];
 #pragma unroll
-  for (int i = 0; i < 2 * S::kDown; ++i) rows[i] = row_terms(p, row + 8 * i);
+  for (int i = 0; i < 2 * S::kDown; ++i) rows[i] = row_scale(p, row + 8 * i);
 #pragma unroll
   for (int j = 0; j < S::kAcross; ++j) {
     const int left = column + 8 * j;
-    const ColumnTerms columns[] = {column_terms(p, left, matrix),
-                                   column_terms(p, left + 1, matrix)};
+    const ColumnScale columns[] = {column_scale(p, left, matrix),
+                                   column_scale(p, left + 1, matrix)};
     const int32_t column_sums[] = {column_sum(p, left, matrix), column_sum(p, left + 1, matrix)};
 #pragma unroll
     for (int i = 0; i < 2 * S::kDown; ++i) {
@@ -180,7 +180,7 @@ Status run(const MatmulParams& p, bool widen, const Queue& queue) {
 
 }  // namespace
 
-Status run_portable(const MatmulParams& p, const Plan& plan, const Queue& queue) {
+Status run_portable(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
   JQ_REQUIRE(plan.m == plan.n && (plan.m == 0 || plan.m == 32 || plan.m == 128),
              "the portable kernel has m = n = 32 or 128");
   const bool widen = plan.widen || queue.device.code_version < 89;

@@ -32,14 +32,14 @@ struct Streaming {
 
   static constexpr int kConsumers = Tile::kWarpgroups * kWarpgroupSize;
   static constexpr int kConsumerWarps = kConsumers / kWarpSize;
-  static constexpr int kThreads = kConsumers + kTermLoaders + kWarpSize;
+  static constexpr int kThreads = kConsumers + kScaleLoaders + kWarpSize;
   static constexpr int kWarps = kThreads / kWarpSize;
   static constexpr int kSums = Tile::kWidth / 2;  // of each consumer
 
   struct Control {
     typename Pipe::Control pipeline;
-    typename Tile::Terms terms;
-    Barrier terms_loaded, sums_arrived;
+    typename Tile::EpilogueScales scales;
+    Barrier scales_loaded, sums_arrived;
   };
 
   __host__ __device__ static int inbox_bytes(int bits) {
@@ -114,9 +114,9 @@ struct Streaming {
     }
     const SumExchange<Sum, kSums, kConsumers, kBlocks> exchange(&control + 1, control.sums_arrived);
     exchange.send(sums, rank);
-    control.terms_loaded.wait(0);
+    control.scales_loaded.wait(0);
     exchange.receive(sums);
-    writer.template write<kSums / kBlocks>(sums, control.terms);
+    writer.template write<kSums / kBlocks>(sums, control.scales);
   }
 
   __device__ static void consume(const MatmulParams& p, const Work& work, int bits, int warp,
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens>::kThreads)
     if (loads) {
       cute::prefetch_tma_descriptor(&maps.b);
       cute::prefetch_tma_descriptor(&maps.a);
-      control.terms_loaded.init(kTermLoaders);
+      control.scales_loaded.init(kScaleLoaders);
       control.sums_arrived.init(1);
       control.sums_arrived.arrive_and_expect_tx(S::inbox_bytes(split.bits));
     } else {
@@ -169,8 +169,8 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens>::kThreads)
     S::load(p, maps, work, pipeline, head_start);
   } else if (warp >= S::kConsumerWarps) {
     begin_kernel();
-    control.terms.load(p, work.token, work.channel, p.stack.read(), [] {});
-    control.terms_loaded.arrive();
+    control.scales.load(p, work.token, work.channel, p.stack.read(), [] {});
+    control.scales_loaded.arrive();
   } else {
     begin_kernel();
     S::consume(p, work, split.bits, warp, pipeline, control);
@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens>::kThreads)
 }
 
 template <Math kMath, int kTokens>
-Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
+Status run(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
   using S = Streaming<kMath, kTokens>;
   const int64_t blocks_across = ceil_div<int64_t>(p.n, kChannels) * plan.cluster;
   const int64_t blocks_down = ceil_div<int64_t>(p.m, kTokens);
@@ -206,7 +206,7 @@ Status run(const MatmulParams& p, const Plan& plan, const Queue& queue) {
 
 }  // namespace
 
-Status run_streaming(const MatmulParams& p, const Plan& plan, const Queue& queue) {
+Status run_streaming(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
   JQ_REQUIRE(std::has_single_bit<unsigned>(plan.cluster) && plan.cluster <= kMaxCluster &&
                  plan.stages >= 2 && plan.stages <= kMaxStages,
              "the streaming kernel has a cluster of 1, 2, 4 or 8, and 2 to 8 stages");

@@ -1,7 +1,7 @@
 // How the streaming kernel lays a tile of the output over its warpgroups, and stores it.
 #pragma once
 
-#include "cuda/matmul/tile_terms.cuh"
+#include "cuda/matmul/tile_scales.cuh"
 #include "cuda/matmul/wgmma.cuh"
 
 namespace jq::cuda {
@@ -59,7 +59,7 @@ struct StreamingTile {
     }
   };
 
-  using Terms = TileTerms<kTokens, kChannels>;
+  using EpilogueScales = TileScales<kTokens, kChannels>;
 
   // Finishes and stores some of a thread's sums. Nothing hides the latency of that, so this works
   // out all that it can before the main loop.
@@ -82,8 +82,9 @@ struct StreamingTile {
     }
 
     template <int kCount, class Sum, int kSums>
-    __device__ __forceinline__ void write(const Sum (&sums)[kSums], const Terms& terms) const {
-      const auto token = [&](int i) { return terms.rows[first_.token + offset(i).token]; };
+    __device__ __forceinline__ void write(const Sum (&sums)[kSums],
+                                          const EpilogueScales& scales) const {
+      const auto token = [&](int i) { return scales.rows[first_.token + offset(i).token]; };
       float values[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = to_float(sums[i]);
@@ -91,12 +92,12 @@ struct StreamingTile {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           values[i] = remove_zero_point(sums[i], token(i),
-                                        terms.column_sums[first_.channel + offset(i).channel]);
+                                        scales.column_sums[first_.channel + offset(i).channel]);
         }
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        values[i] = finish(values[i], token(i), terms.columns[first_.channel + offset(i).channel]);
+        values[i] = finish(values[i], token(i), scales.columns[first_.channel + offset(i).channel]);
       }
       if (DType(dtype_) == DType::kBfloat16) return store<bfloat16>(values);
       DType(dtype_) == DType::kFloat16 ? store<half>(values) : store<float>(values);

@@ -6,29 +6,29 @@
 
 namespace jq::cuda {
 
-inline constexpr int kTermLoaders = 2 * kWarpSize;
+inline constexpr int kScaleLoaders = 2 * kWarpSize;
 
 template <int kRows, int kColumns>
-struct alignas(16) TileTerms {
-  ColumnTerms columns[kColumns];
+struct alignas(16) TileScales {
+  ColumnScale columns[kColumns];
   int32_t column_sums[kColumns];
-  RowTerms rows[kRows];
+  RowScale rows[kRows];
 
-  // The terms wait in registers until `wait_for_room()` returns.
+  // The scales wait in registers until `wait_for_room()` returns.
   template <class Wait>
   __device__ __forceinline__ void load(const MatmulParams& p, int row, int column, int matrix,
                                        Wait wait_for_room) {
-    constexpr int kDown = ceil_div(kRows, kTermLoaders), kAcross = kColumns / kTermLoaders;
-    const auto own = [](int i) { return i * kTermLoaders + int(threadIdx.x % kTermLoaders); };
-    RowTerms own_rows[kDown];
-    ColumnTerms own_columns[kAcross];
+    constexpr int kDown = ceil_div(kRows, kScaleLoaders), kAcross = kColumns / kScaleLoaders;
+    const auto own = [](int i) { return i * kScaleLoaders + int(threadIdx.x % kScaleLoaders); };
+    RowScale own_rows[kDown];
+    ColumnScale own_columns[kAcross];
     int32_t own_sums[kAcross];
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) own_rows[i] = row_terms(p, row + own(i));
+    for (int i = 0; i < kDown; ++i) own_rows[i] = row_scale(p, row + own(i));
 #pragma unroll
     for (int i = 0; i < kAcross; ++i) {
       own_sums[i] = column_sum(p, column + own(i), matrix);
-      own_columns[i] = column_terms(p, column + own(i), matrix);
+      own_columns[i] = column_scale(p, column + own(i), matrix);
     }
     wait_for_room();
 #pragma unroll
