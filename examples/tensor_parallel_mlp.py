@@ -1,4 +1,4 @@
-"""A gated MLP in 8 bits, cut across all devices. With no GPU, it simulates eight on the CPU."""
+"""A gated MLP in 8 bits, sharded over all devices. With no GPU, it simulates eight CPUs."""
 
 import re
 
@@ -11,8 +11,8 @@ import jaxquant as jq
 
 TOKENS, WIDTH, HIDDEN = 16, 512, 2048
 
-# A weight is [N, K], with a scale for each N. `gate` and `up` are cut along N and `down` along K,
-# so that the hidden activations stay on the device that made them.
+# A weight is [N, K], with a scale for each N. `gate` and `up` are sharded along N and `down` along
+# K, so that the hidden activations stay on the device that made them.
 SPECS = {
     "gate": (P("model", None), P("model", None)),
     "up": (P("model", None), P("model", None)),

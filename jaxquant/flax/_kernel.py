@@ -15,8 +15,8 @@ import jaxquant as jq
 from jaxquant._api.weights import SCHEMES
 from jaxquant._basics.types import Array, Shape
 
-# Part of every saved state. They differ so that one scheme's state cannot load as another's.
-_NAMES = {
+# The keys in a saved state. Each scheme has its own pair, so it cannot load another's state.
+_STATE_KEYS = {
     "int8": ("int8", "channel_scale"),
     "fp8": ("fp8", "channel_scale"),
     "fp8-block": ("fp8", "block_scale"),
@@ -25,18 +25,18 @@ _ARRAY_ATTRIBUTES = {name for name in dir(jax.Array) if not name.startswith("_")
 
 
 class QuantizedVariable(nnx.Variable[Any]):
-    """Codes or scales. They are no `nnx.Param`, so optimisers and `nnx.grad` pass them by."""
+    """Codes or scales. It is not an `nnx.Param`, so optimisers and `nnx.grad` ignore it."""
 
 
-class Axes(NamedTuple):
-    """The float kernel's axes by role, counted from its end: `nnx.vmap` may stack it in front."""
+class KernelAxes(NamedTuple):
+    """The float kernel's axes by role. They are negative, as `nnx.vmap` may add leading axes."""
 
     batch: tuple[int, ...]
     out: tuple[int, ...]
     contract: tuple[int, ...]
 
     def order(self, rank: int) -> list[int]:
-        """The float kernel's axes, as the codes have them."""
+        """The permutation from the float kernel's axes to those of the codes."""
         own = [rank + axis for axis in (*self.batch, *self.out, *self.contract)]
         return [*range(rank - len(own)), *own]
 
@@ -47,7 +47,10 @@ class Axes(NamedTuple):
         return codes[:outputs], codes[outputs:inputs], codes[inputs:]
 
 
-def _encode(kernel: Array, scheme: str, axes: Axes) -> tuple[Array, Array]:
+Axes = KernelAxes  # its name in pickles of version 0.1
+
+
+def _encode(kernel: Array, scheme: str, axes: KernelAxes) -> tuple[Array, Array]:
     kernel = kernel.transpose(axes.order(kernel.ndim))
     leading, outputs, inputs = axes.split(kernel.shape)
     dtype, group = SCHEMES[scheme]
@@ -62,10 +65,10 @@ def _encoder(shardings: tuple[Any, Any]) -> Any:
     return jax.jit(_encode, static_argnums=(1, 2), out_shardings=shardings)
 
 
-def _pick(sharding: Any, axes: Sequence[int | None]) -> Any:
+def _select_axes(sharding: Any, axes: Sequence[int | None]) -> Any:
     """The sharding, or Flax's annotation, of an array made of these axes of the kernel."""
     if isinstance(sharding, NamedSharding):
-        return sharding.update(spec=_pick(sharding.spec, axes))
+        return sharding.update(spec=_select_axes(sharding.spec, axes))
     names = [None if axis is None or axis >= len(sharding) else sharding[axis] for axis in axes]
     return jax.P(*names) if isinstance(sharding, jax.P) else tuple(names)
 
@@ -77,7 +80,7 @@ class QuantizedKernel(nnx.Module):
     `2 * kernel`. Each read makes a float copy, in the float kernel's layout.
     """
 
-    def __init__(self, kernel: nnx.Variable[Any], scheme: str, axes: Axes) -> None:
+    def __init__(self, kernel: nnx.Variable[Any], scheme: str, axes: KernelAxes) -> None:
         floats = kernel[...]
         self.scheme, self.dtype, self._axes = scheme, floats.dtype, axes
         order = axes.order(floats.ndim)
@@ -89,21 +92,25 @@ class QuantizedKernel(nnx.Module):
         if isinstance(floats, jax.core.Tracer) or not isinstance(sharding, NamedSharding):
             arrays = _encoder((None, None))(floats, scheme, axes)
             if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
-                arrays = jax.sharding.reshard(arrays, tuple(_pick(sharding, a) for a in layouts))
+                arrays = jax.sharding.reshard(
+                    arrays, tuple(_select_axes(sharding, a) for a in layouts)
+                )
         else:
-            arrays = _encoder(tuple(_pick(sharding, a) for a in layouts))(floats, scheme, axes)
+            arrays = _encoder(tuple(_select_axes(sharding, a) for a in layouts))(
+                floats, scheme, axes
+            )
 
-        for name, array, layout in zip(_NAMES[scheme], arrays, layouts, strict=True):
-            # Hooks were written for the float values, and have run on them.
+        for name, array, layout in zip(_STATE_KEYS[scheme], arrays, layouts, strict=True):
+            # Hooks such as `on_get_value` expect floats, and have already been applied.
             metadata = {k: v for k, v in kernel.get_metadata().items() if not k.endswith("_value")}
             if metadata.get("out_sharding"):
-                metadata["out_sharding"] = _pick(metadata["out_sharding"], layout)
+                metadata["out_sharding"] = _select_axes(metadata["out_sharding"], layout)
             setattr(self, name, QuantizedVariable.from_metadata(array, metadata))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # `nnx.update` would add another scheme's variables beside this one's, and say nothing.
-        own = _NAMES.get(vars(self).get("scheme", ""))
-        if own and name not in own and any(name in names for names in _NAMES.values()):
+        # `nnx.update` would silently add another scheme's variables beside this one's.
+        own = _STATE_KEYS.get(vars(self).get("scheme", ""))
+        if own and name not in own and any(name in names for names in _STATE_KEYS.values()):
             raise ValueError(
                 f"the state has kernel/{name}, but a kernel in {self.scheme} holds "
                 f"{' and '.join(own)}. The model may be partly updated: build it again, with the "
@@ -112,7 +119,7 @@ class QuantizedKernel(nnx.Module):
         super().__setattr__(name, value)
 
     def _arrays(self) -> tuple[Array, Array]:
-        codes, scale = (getattr(self, name)[...] for name in _NAMES[self.scheme])
+        codes, scale = (getattr(self, name)[...] for name in _STATE_KEYS[self.scheme])
         return codes, scale
 
     @property
@@ -185,9 +192,10 @@ def multiply(
     bias: Array | None,
     out_dtype: Any,
 ) -> Array:
-    """As `dot_general`, over these axes of `x`: the batch, the rest of `x`, and then the outputs.
+    """Multiplies `x`, whose batch and contracting axes are given, by the kernel.
 
-    The bias has one entry for each batch index and output.
+    The result's axes are in `dot_general`'s order: batch, the rest of `x`, the kernel's outputs.
+    The bias has the shape of the kernel's batch and output axes.
     """
     leading, outputs, inputs = kernel._axes.split(kernel._arrays()[0].shape)
     batch, contract = ([axis % x.ndim for axis in axes] for axes in (batch, contract))

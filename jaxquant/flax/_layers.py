@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import Array
-from jaxquant.flax._kernel import Axes, QuantizedKernel, multiply
+from jaxquant.flax._kernel import KernelAxes, QuantizedKernel, multiply
 
 
 class _Equation(NamedTuple):
@@ -40,21 +40,23 @@ class _Equation(NamedTuple):
             [c for c in self.kernel if c not in self.out],
         )
 
-    def axes(self) -> Axes:
+    def axes(self) -> KernelAxes:
         rank = len(self.kernel)
-        return Axes(*(tuple(self.kernel.index(c) - rank for c in role) for role in self.letters()))
+        return KernelAxes(
+            *(tuple(self.kernel.index(c) - rank for c in role) for role in self.letters())
+        )
 
 
-def kernel_axes(layer: Any) -> Axes:
-    """Raises a `ValueError` for an `Einsum` that is no product of matrices."""
+def kernel_axes(layer: Any) -> KernelAxes:
+    """Raises a `ValueError` for an `Einsum` that is not a product of matrices."""
     if isinstance(layer, nnx.Einsum):
         return _Equation.parse(layer.einsum_str).axes()
     if isinstance(layer, nnx.Linear):
-        return Axes((), (-1,), (-2,))
+        return KernelAxes((), (-1,), (-2,))
     outputs = len(layer.out_features)
     inputs = outputs + len(layer.in_features)
     batch = tuple(range(-inputs - len(layer.batch_axis), -inputs))
-    return Axes(batch, tuple(range(-outputs, 0)), tuple(range(-inputs, -outputs)))
+    return KernelAxes(batch, tuple(range(-outputs, 0)), tuple(range(-inputs, -outputs)))
 
 
 def _quantize_own_kernel(layer: Any, scheme: str) -> None:
@@ -74,7 +76,7 @@ def _promoted(layer: Any, inputs: Array) -> tuple[Array, Array | None, Any]:
     return jnp.asarray(inputs, dtype), bias, out_dtype
 
 
-def _placed(out: Array, sharding: Any) -> Array:
+def _reshard(out: Array, sharding: Any) -> Array:
     return out if sharding is None else jax.sharding.reshard(out, sharding)
 
 
@@ -89,7 +91,7 @@ class QuantizedLinear(nnx.Linear):
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         x, bias, out_dtype = _promoted(self, inputs)
-        return _placed(multiply(self.kernel, x, (), (-1,), bias, out_dtype), out_sharding)
+        return _reshard(multiply(self.kernel, x, (), (-1,), bias, out_dtype), out_sharding)
 
 
 class QuantizedLinearGeneral(nnx.LinearGeneral):
@@ -107,7 +109,7 @@ class QuantizedLinearGeneral(nnx.LinearGeneral):
         batch, contract = (
             sorted(a % x.ndim for a in axes) for axes in (self.batch_axis, self.axis)
         )
-        return _placed(multiply(self.kernel, x, batch, contract, bias, out_dtype), out_sharding)
+        return _reshard(multiply(self.kernel, x, batch, contract, bias, out_dtype), out_sharding)
 
 
 class QuantizedEinsum(nnx.Einsum):
@@ -139,11 +141,11 @@ class QuantizedEinsum(nnx.Einsum):
             raise ValueError(f"inputs has shape {x.shape}, which does not fit {text!r}")
 
         batch, outputs, contract = equation.letters()
-        if bias is not None:  # Flax reads it in the order of the result
+        if bias is not None:  # Flax lays the bias out in the order of the result's axes
             stored = [c for c in out_axes if c in equation.kernel]
             bias = bias.reshape([self.kernel.shape[equation.kernel.index(c)] for c in stored])
             bias = bias.transpose([stored.index(c) for c in batch + outputs])
         positions = ([x_axes.index(c) for c in role] for role in (batch, contract))
         out = multiply(self.kernel, x, *positions, bias, out_dtype)  # type: ignore[call-arg]
         found = batch + [axis for axis in x_axes if axis not in equation.kernel] + outputs
-        return _placed(out.transpose([found.index(axis) for axis in out_axes]), out_sharding)
+        return _reshard(out.transpose([found.index(axis) for axis in out_axes]), out_sharding)

@@ -1,4 +1,4 @@
-"""Takes a Flax NNX model to 8 bits."""
+"""Quantises the linear layers of a Flax NNX model."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -53,7 +53,7 @@ def _base_class(layer: Any) -> Any:
     return next((base for base in _CLASSES if isinstance(layer, base)), None)
 
 
-def _obstacle(layer: Any) -> str | None:
+def _reason_to_leave(layer: Any) -> str | None:
     if (base := _base_class(layer)) is None:
         return f"{type(layer).__name__} is not a Linear, LinearGeneral or Einsum"
     if isinstance(layer.kernel, QuantizedKernel):
@@ -92,7 +92,7 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
     left = {}
     for path, module in modules.items():
         if _base_class(module) or _holds_matrix(module):
-            reason = _obstacle(module) or rewritten.get(id(module))
+            reason = _reason_to_leave(module) or rewritten.get(id(module))
             if reason := conversion.SKIPPED if path in skipped else reason:
                 left[path] = reason
 
@@ -115,7 +115,7 @@ def quantize_model(model: nnx.Module, scheme: str, *, skip: str | Iterable[str] 
 
     Args:
         scheme: `"int8"`, `"fp8"` or `"fp8-block"`.
-        skip: glob patterns over paths such as `blocks.0.mlp.up`. All inside a match is left.
+        skip: glob patterns over paths such as `blocks.0.mlp.up`. A match is left whole.
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}")

@@ -43,7 +43,9 @@ def shard(mesh, tree, *spec):
     """An axis of size 1, such as that of a row's one scale, stays whole."""
 
     def place(array):
-        own = P(*(None if size == 1 else cut for cut, size in zip(spec, array.shape, strict=False)))
+        own = P(
+            *(None if size == 1 else axes for axes, size in zip(spec, array.shape, strict=False))
+        )
         return jax.device_put(array, jax.NamedSharding(mesh, own))
 
     return jax.tree.map(place, tree)
@@ -107,7 +109,7 @@ def test_row_parallel_layer_with_a_zero_point(mesh, packed):
     assert_close(got, function(x, w, bias))
 
 
-def test_weight_packed_on_one_device_is_gathered_if_it_is_cut_later(mesh):
+def test_weight_packed_on_one_device_is_gathered_if_it_is_sharded_later(mesh):
     x, w, bias = layer("int8")
     arguments = shard(mesh, x, "data"), shard(mesh, jq.pack(w), None, "model"), bias
     assert_same_bits(
@@ -171,7 +173,7 @@ def test_sharded_experts_stay_where_they_are(mesh):
         (jq.PER_TENSOR, False),
         (jq.PER_COLUMN, False),
         ((4, 32), False),
-        ((3, 48), True),  # the shards would cut through tiles
+        ((3, 48), True),  # the shards would split tiles
     ],
     ids=str,
 )
@@ -248,7 +250,7 @@ def test_eagerly_and_with_no_current_mesh(mesh):
     assert_close(jax.jit(mlp)(*sharded), mlp(*whole))
 
 
-def test_rows_cut_along_a_part_of_a_mesh_axis():
+def test_rows_sharded_along_a_part_of_a_mesh_axis():
     mesh = make_mesh("auto")
     x, w, _ = layer("int8")
 

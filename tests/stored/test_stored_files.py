@@ -118,6 +118,12 @@ def test_an_orbax_state(on):
 
 
 @pytest.mark.only("jax", "cpu")
+def test_a_pickled_flax_model(on):
+    pytest.importorskip("flax.nnx")
+    assert_as_then("orbax", unpickled("flax.pickle")(data.floats((5, 40), "float32")))
+
+
+@pytest.mark.only("jax", "cpu")
 def test_a_converted_checkpoint_and_its_pickled_decoder(on):
     pytest.importorskip("safetensors")
     from jaxquant import llama

@@ -106,6 +106,7 @@ def flax_files(folder):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "orbax", nnx.state(model))
     stored.save_results(folder / "orbax.npz", model(data.floats((5, 40), "float32")))
+    (folder / "flax.pickle").write_bytes(pickle.dumps(model))
 
 
 def checkpoint_files(folder):
