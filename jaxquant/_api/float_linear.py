@@ -2,12 +2,12 @@
 
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.operands import as_index, check_shapes
-from jaxquant._api.packed import Packed, check_panels
+from jaxquant._api.packed import Packed, checked_layout
 from jaxquant._basics.arguments import unless_number
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
+from jaxquant._ops.layouts import ROWS
+from jaxquant._ops.matmul import MatmulOptions
 from jaxquant._ops.operation import check_shape, spec_of
-from jaxquant._ops.panels import PANEL_MATMUL, PanelOptions
-from jaxquant._panels import from_panels
 
 
 def float_linear(
@@ -23,20 +23,18 @@ def float_linear(
     check_dtype("x", x.dtype, FLOATS)
     check_dtype("w", values.dtype, FLOATS)
     check_shapes("x", tuple(x.shape), "w", tuple(w.shape), index)
-    n, k = w.shape[-2:]
-    check_shape("bias", None if bias is None else spec_of(bias), (n,), FLOATS)
+    check_shape("bias", None if bias is None else spec_of(bias), (w.shape[-2],), FLOATS)
     dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
     index = as_index(framework, index, values)
-    if not isinstance(w, Packed) or w._panel_rows is None:
-        return framework.float_linear(x, values, bias, index, dtype)
+    layout = checked_layout("w", w)
 
-    check_panels("w", w)
-    options = PanelOptions(dtype, n, w._cache_size)
+    def packed(x: Array, values: Array, bias: Array | None, index: Array | None) -> Array:
+        options = MatmulOptions(dtype, block_scaled=False, fast_accum=False)
+        return layout.matmul(framework.run, options, x, values, bias=bias, index=index)
 
-    def packed(x: Array, panels: Array, bias: Array | None, index: Array | None) -> Array:
-        return framework.run(PANEL_MATMUL, options, a=x, panels=panels, bias=bias, index=index)[0]
+    def plain(x: Array, values: Array, bias: Array | None, index: Array | None) -> Array:
+        return framework.float_linear(x, layout.as_rows(values), bias, index, dtype)
 
-    def plain(x: Array, panels: Array, bias: Array | None, index: Array | None) -> Array:
-        return framework.float_linear(x, from_panels(panels, (n, k)), bias, index, dtype)
-
+    if layout == ROWS:  # the framework's own product reads those
+        return plain(x, values, bias, index)
     return framework.unless_differentiated(packed, plain, x, values, bias, index)

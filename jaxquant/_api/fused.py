@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.quantize import QuantizeKeywords, Source, check_keywords, prepare
+from jaxquant._api.quantize import Producer, QuantizeKeywords, check_keywords, prepare
 from jaxquant._api.quantized import Quantized
 from jaxquant._basics.arguments import as_eps
 from jaxquant._basics.types import Array, DTypeLike
@@ -19,7 +19,7 @@ def silu_mul_quantize(
     """
     check_keywords("silu_mul_quantize", as_quantize)
     framework_of("x", x, up=up)
-    return prepare(Source(x, "silu_mul", up), dtype, **as_quantize).run()[0]
+    return prepare(Producer(x, "silu_mul", up), dtype, **as_quantize).run()[0]
 
 
 def rms_norm_quantize(
@@ -36,8 +36,8 @@ def rms_norm_quantize(
     """
     check_keywords("rms_norm_quantize", as_quantize)
     framework_of("weight", weight, x=x)
-    source = Source(x, "rms_norm", None, weight, as_eps(eps))
-    return prepare(source, dtype, **as_quantize).run()[0]
+    producer = Producer(x, "rms_norm", None, weight, as_eps(eps))
+    return prepare(producer, dtype, **as_quantize).run()[0]
 
 
 def add_rms_norm_quantize(
@@ -53,5 +53,5 @@ def add_rms_norm_quantize(
     check_keywords("add_rms_norm_quantize", as_quantize)
     framework_of("residual", residual)
     framework_of("weight", weight, x=x, residual=residual)
-    source = Source(x, "add_rms_norm", residual, weight, as_eps(eps))
-    return prepare(source, dtype, **as_quantize).run()
+    producer = Producer(x, "add_rms_norm", residual, weight, as_eps(eps))
+    return prepare(producer, dtype, **as_quantize).run()

@@ -14,15 +14,14 @@ from jaxquant._api.operands import (
     usual_activation_group,
 )
 from jaxquant._api.packed import Packed
-from jaxquant._api.quantize import QuantizeKeywords, Source, check_keywords, prepare
+from jaxquant._api.quantize import Producer, QuantizeKeywords, check_keywords, prepare
 from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._api.shortcut import run_product
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
 from jaxquant._ops.framework import FrozenWeight
-from jaxquant._ops.matmul import LINEAR, MatmulOptions
-from jaxquant._ops.panels import PANEL_MATMUL
+from jaxquant._ops.matmul import MatmulOptions
 
 
 def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
@@ -95,7 +94,7 @@ def _multiply_codes(
     out = multiply(
         "x", x, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
     )
-    frozen = FrozenWeight(weight.values, weight.scale, None, False)  # the bias needs none of it
+    frozen = FrozenWeight(weight.values, weight.scale, None, False, weight.layout)  # not read
     return framework.straight_through(out, None, bias, frozen)
 
 
@@ -119,7 +118,7 @@ def _quantize_and_multiply(
     if as_quantize:
         if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
             as_quantize["group"] = group
-        request = prepare(Source(fixed_x), weight.dtype, **as_quantize)
+        request = prepare(Producer(fixed_x), weight.dtype, **as_quantize)
         is_block_scaled("x", tuple(x.shape), request.group, weight)  # refuses before any launch
         a, _ = request.run()
         out = multiply(
@@ -127,13 +126,7 @@ def _quantize_and_multiply(
         )
     else:
         inputs = {"b_scale": weight.scale, "bias": fixed_bias, "index": index}
-        if in_panels := weight.panel_options(out_dtype, block_scaled):
-            (out,) = framework.run(
-                PANEL_MATMUL, in_panels, a=fixed_x, panels=weight.values, **inputs
-            )
-        else:
-            options = MatmulOptions(out_dtype, block_scaled, fast_accum)
-            (out,) = framework.run(LINEAR, options, x=fixed_x, b=weight.values, **inputs)
-    unpacked = None if weight.panel_cache is None else weight.shape[-2:]
-    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, unpacked)
+        options = MatmulOptions(out_dtype, block_scaled, fast_accum)
+        out = weight.layout.matmul(framework.run, options, fixed_x, weight.values, **inputs)
+    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, weight.layout)
     return framework.straight_through(out, x, bias, frozen)

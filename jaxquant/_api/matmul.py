@@ -11,9 +11,8 @@ from jaxquant._api.shortcut import run_product
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype, dtype_name
 from jaxquant._ops.framework import Framework
-from jaxquant._ops.matmul import SCALED_MATMUL, MatmulOptions
+from jaxquant._ops.matmul import MatmulOptions
 from jaxquant._ops.operation import NoOptions
-from jaxquant._ops.panels import PANEL_MATMUL
 from jaxquant._ops.weights import SUM_ROWS
 
 
@@ -56,7 +55,6 @@ def multiply(
     if a.zero_point is not None and sums is None:
         (sums,) = framework.run(SUM_ROWS, NoOptions(), values=b.values, index=index)
     inputs = {
-        "a": a.values,
         "a_scale": _for_rows(framework, a.scale, a, block_scaled),
         "a_zero_point": _for_rows(framework, a.zero_point, a, block_scaled),
         "b_scale": b.scale,
@@ -64,10 +62,8 @@ def multiply(
         "bias": bias,
         "index": index,
     }
-    if in_panels := b.panel_options(out_dtype, block_scaled):
-        return framework.run(PANEL_MATMUL, in_panels, panels=b.values, **inputs)[0]
     options = MatmulOptions(out_dtype, block_scaled, fast_accum, plan)
-    return framework.run(SCALED_MATMUL, options, b=b.values, **inputs)[0]
+    return b.layout.matmul(framework.run, options, a.values, b.values, **inputs)
 
 
 def scaled_matmul(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.packed import Packed, check_panels
+from jaxquant._api.packed import Packed, checked_layout
 from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._basics.arguments import is_number
 from jaxquant._basics.groups import (
@@ -20,9 +20,9 @@ from jaxquant._basics.groups import (
 )
 from jaxquant._basics.types import FP8, INTEGERS, Array, Shape, check_dtype, dtype_name
 from jaxquant._ops.framework import Framework
+from jaxquant._ops.layouts import ROWS, Layout
 from jaxquant._ops.matmul import aligned_depth, check_weight_and_bias
 from jaxquant._ops.operation import Spec, spec_of
-from jaxquant._ops.panels import PanelOptions
 
 
 class Weight(NamedTuple):
@@ -35,16 +35,11 @@ class Weight(NamedTuple):
     values: Array
     scale: Array
     sums: Array | None
-    panel_cache: int | None = None  # the size of oneDNN's cache, if `values` are in panels
-
-    def panel_options(self, out_dtype: str, block_scaled: bool) -> PanelOptions | None:
-        if self.panel_cache is None:
-            return None
-        return PanelOptions(out_dtype, self.shape[-2], self.panel_cache, block_scaled)
+    layout: Layout = ROWS
 
 
 def as_weight(name: str, w: Any) -> Weight:
-    q, sums, shape, cache = w, None, None, None
+    q, sums, shape, layout = w, None, None, ROWS
     if isinstance(w, Packed):
         if not isinstance(w._weight, Quantized):
             raise TypeError(f"{name} is a packed float weight, which only linear takes")
@@ -52,16 +47,14 @@ def as_weight(name: str, w: Any) -> Weight:
         q, sums, shape = w._weight, w._sums, w.shape
         if sums is not None and getattr(sums, "shape", None) != (*shape[:-1], 1):
             raise ValueError(f"{name} was packed with shape {shape} and has been cut since")
-        if w._panel_rows is not None:
-            check_panels(name, w)
-            cache = w._cache_size
+        layout = checked_layout(name, w)
     check_quantized(name, q, shape)
-    if shape is not None and cache is None and q.shape[-1] != aligned_depth(shape[-1]):
+    if shape is not None and layout == ROWS and q.shape[-1] != aligned_depth(shape[-1]):
         raise ValueError(f"{name} was packed with K = {shape[-1]} and has been cut since")
     if q.zero_point is not None:
         raise ValueError(f"{name} has a zero point, which only activations may have")
     dtype = dtype_name(q.dtype)
-    return Weight(name, shape or q.shape, dtype, q.group, q.values, q.scale, sums, cache)
+    return Weight(name, shape or q.shape, dtype, q.group, q.values, q.scale, sums, layout)
 
 
 def _activation_groups(b: Weight) -> list[Group]:

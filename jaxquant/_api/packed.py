@@ -6,11 +6,10 @@ from jaxquant._api.frameworks import framework_of
 from jaxquant._api.quantized import Quantized, check_quantized, describe
 from jaxquant._basics.pytrees import Pytree
 from jaxquant._basics.types import CODES, FLOATS, INT8, Array, Shape, check_dtype, dtype_name
+from jaxquant._ops import layouts
 from jaxquant._ops.matmul import aligned_depth
 from jaxquant._ops.operation import NoOptions, check_matrix, spec_of
-from jaxquant._ops.panels import DEFAULT_CACHE_SIZE, WRONG_DEVICE_MESSAGE, panel_shape
 from jaxquant._ops.weights import SUM_ROWS
-from jaxquant._panels import to_panels
 
 
 class Packed(Pytree):
@@ -48,17 +47,20 @@ class Packed(Pytree):
         return f"Packed({describe(leaf, self.shape if hasattr(leaf, 'shape') else None)})"
 
 
-def check_panels(name: str, w: Packed) -> None:
-    """Checks a weight in panels, which may have been moved, or unflattened from anything."""
+def checked_layout(name: str, w: Packed | Array) -> layouts.Layout:
+    """A packed weight may have been moved since, or unflattened from anything."""
+    if not isinstance(w, Packed) or w._panel_rows is None:
+        return layouts.ROWS
     framework = framework_of(name, w._values)
     dtype = check_dtype(name, w.dtype, CODES if isinstance(w._weight, Quantized) else FLOATS)
     n, k = w.shape[-2:]
-    if tuple(w._values.shape[-3:]) != panel_shape(n, k, dtype):
+    if tuple(w._values.shape[-3:]) != layouts.panel_shape(n, k, dtype):
         raise ValueError(
             f"{name} was packed with N = {n} and K = {k}, and has been cut or cast since"
         )
     if framework.is_off_cpu(w._values):
-        raise ValueError(f"{name}: {WRONG_DEVICE_MESSAGE}")
+        raise ValueError(f"{name}: {layouts.WRONG_DEVICE_MESSAGE}")
+    return layouts.Layout((n, k), w._cache_size)
 
 
 def pack(w: Quantized | Packed | Array) -> Packed:
@@ -68,7 +70,7 @@ def pack(w: Quantized | Packed | Array) -> Packed:
     On a CPU they then read it as one stream. Everywhere, they are spared the copy that an odd K or
     a strided weight costs them, and summing an int8 weight for each zero point.
     """
-    return w if isinstance(w, Packed) else pack_with_cache(w, DEFAULT_CACHE_SIZE)
+    return w if isinstance(w, Packed) else pack_with_cache(w, layouts.DEFAULT_CACHE_SIZE)
 
 
 def pack_with_cache(w: Quantized | Array, cache_size: int) -> Packed:
@@ -84,19 +86,15 @@ def pack_with_cache(w: Quantized | Array, cache_size: int) -> Packed:
 
     n, k = w.shape[-2:]
     values, sums = framework.asarray(w.values if isinstance(w, Quantized) else w), None
-    in_panels = framework.wants_panels(values)
-    static = k, n if in_panels else None, cache_size
-    if not isinstance(w, Quantized):
-        return Packed._unflatten(
-            static, (to_panels(framework, values) if in_panels else values, None)
-        )
-
-    if aligned_depth(k) != k and not in_panels:
-        values = framework.pad(values, (*w.shape[:-1], aligned_depth(k)))
-    values = framework.lay_out(values)
-    if dtype_name(w.dtype) == INT8:
-        (sums,) = framework.run(SUM_ROWS, NoOptions(), values=values)
+    in_panels = framework.is_on_one_cpu(values)  # only rows can be sharded
+    if isinstance(w, Quantized):
+        if aligned_depth(k) != k and not in_panels:
+            values = framework.pad(values, (*w.shape[:-1], aligned_depth(k)))
+        values = framework.lay_out(values)
+        if dtype_name(w.dtype) == INT8:
+            (sums,) = framework.run(SUM_ROWS, NoOptions(), values=values)
     if in_panels:
-        values = to_panels(framework, values)
-    laid_out = Quantized._unflatten((w.group,), (values, w.scale, None))
-    return Packed._unflatten(static, (laid_out, sums))
+        values = framework.lay_out(layouts.to_panels(values, framework.pad))
+    if isinstance(w, Quantized):
+        values = Quantized._unflatten((w.group,), (values, w.scale, None))
+    return Packed._unflatten((k, n if in_panels else None, cache_size), (values, sums))

@@ -39,11 +39,11 @@ def check_keywords(function: str, as_quantize: QuantizeKeywords) -> None:
         raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
 
 
-class Source(NamedTuple):
-    """What is quantised: `x`, or what a fused producer makes of it."""
+class Producer(NamedTuple):
+    """The operation that is fused in front of a quantiser, and its inputs. "plain" gives `x`."""
 
     x: Array
-    producer: str = "plain"
+    name: str = "plain"
     second: Array | None = None
     weight: Array | None = None
     eps: float = 0.0
@@ -109,7 +109,7 @@ def _split_amax_limit(framework: Framework, amax_limit: Any) -> tuple[float, Arr
 
 
 def prepare(
-    source: Source,
+    producer: Producer,
     dtype: DTypeLike,
     *,
     group: Group | None = None,
@@ -120,7 +120,7 @@ def prepare(
     zero_point_name: str = "zero_point",
 ) -> Request:
     """Checks the arguments of any quantiser, and turns them into a call of the one operation."""
-    x, producer, second, weight, eps, transposed = source
+    x, name, second, weight, eps, transposed = producer
     framework = framework_of("x", x, amax_limit=unless_number(amax_limit))
     dtype = check_dtype("dtype", dtype, CODES)
     symmetric = as_flag("symmetric", symmetric, may_be_none=False)
@@ -130,9 +130,8 @@ def prepare(
     inputs = {"x": x, "second": second, "weight": weight, "amax_limit": amax_limit}
 
     if scale is not None:
-        shape = codes_shape(
-            producer, transposed, spec_of(x), None if second is None else spec_of(second)
-        )
+        second_spec = None if second is None else spec_of(second)
+        shape = codes_shape(name, transposed, spec_of(x), second_spec)
         scale, zero_point, group = as_scales(
             "x", x, shape, dtype, scale, zero_point, group, zero_point_name
         )
@@ -141,7 +140,7 @@ def prepare(
     group = group or PER_ROW
     shifted = zero_point is not None or not symmetric
     rule = choose_rule(dtype, group, static=scale is not None, zero_point=shifted)
-    options = QuantizeOptions(rule, *group, producer, eps, amax_cap=amax_cap, transposed=transposed)
+    options = QuantizeOptions(rule, *group, name, eps, amax_cap=amax_cap, transposed=transposed)
     return Request(framework, options, inputs, scale, zero_point)
 
 
@@ -167,7 +166,7 @@ def quantize(
         amax_limit: caps the largest magnitude that a dynamic symmetric scale is made from.
     """
     request = prepare(
-        Source(x),
+        Producer(x),
         dtype,
         group=group,
         scale=scale,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.quantize import Source, prepare
+from jaxquant._api.quantize import Producer, prepare
 from jaxquant._api.quantized import Quantized
 from jaxquant._basics.groups import PER_ROW, WEIGHT_BLOCK
 from jaxquant._basics.types import FLOATS, FP8, INT8, Array, check_dtype
@@ -64,4 +64,4 @@ def quantize_weight(kernel: Array, scheme: str, *, contract_axes: int | Sequence
         matrix, transposed = matrix.T, not transposed
 
     dtype, group = SCHEMES[scheme]
-    return prepare(Source(matrix, transposed=transposed), dtype, group=group).run()[0]
+    return prepare(Producer(matrix, transposed=transposed), dtype, group=group).run()[0]

@@ -1,6 +1,7 @@
-"""Optional dependencies, which are imported when they are first needed."""
+"""Imports by name: of optional dependencies, and of the modules that register something."""
 
 import importlib
+import pkgutil
 from typing import Any
 
 
@@ -21,6 +22,11 @@ def require(module: str, extra: str) -> Any:
             f'in jaxquant\'s source folder, run pip install ".[{extra}]"'
         ) from None
     return importlib.import_module(module)
+
+
+def import_submodules(package: str) -> None:
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        importlib.import_module(f"{package}.{module.name}")
 
 
 def progress(steps: Any, description: str) -> Any:

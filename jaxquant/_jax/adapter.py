@@ -1,41 +1,27 @@
 """JAX as a `Framework`."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant._basics.types import Array, Shape
 from jaxquant._jax import gradients, primitives, sharding
-from jaxquant._ops.framework import Framework, FrozenWeight
-from jaxquant._ops.operation import Operation
+from jaxquant._ops.framework import Framework
 
 
 class Jax(Framework):
     noun = "JAX array"
-
-    def run(
-        self, operation: Operation, options: Any, **inputs: Array | None
-    ) -> tuple[Array | None, ...]:
-        return primitives.run(operation, options, **inputs)
+    run = staticmethod(primitives.run)
+    straight_through = staticmethod(gradients.straight_through)
+    unless_differentiated = staticmethod(gradients.unless_differentiated)
 
     def stop_gradient(self, array: Array | None) -> Array:
         return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
-    def straight_through(
-        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
-    ) -> Array:
-        return gradients.straight_through(out, x, bias, weight)
-
-    def unless_differentiated(
-        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
-    ) -> Array:
-        return gradients.unless_differentiated(fast, plain, *arrays)
-
-    def wants_panels(self, weight: Array) -> bool:
-        # Only rows can be sharded. A traced weight may be on any of the devices.
-        devices = jax.devices() if isinstance(weight, jax.core.Tracer) else weight.devices()
+    def is_on_one_cpu(self, array: Array) -> bool:
+        # A traced array may be on any of the devices.
+        devices = jax.devices() if isinstance(array, jax.core.Tracer) else array.devices()
         return [device.platform for device in devices] == ["cpu"]
 
     def is_off_cpu(self, array: Array) -> bool:

@@ -64,6 +64,7 @@ def present(values: Iterable[Any]) -> list[Any]:
 
 
 def as_call(operation: Operation, options: Any, inputs: Inputs) -> tuple[Call, list[Array]]:
+    assert inputs.keys() <= operation.inputs.keys(), "the operation has no such input"
     names = tuple(name for name in operation.inputs if inputs.get(name) is not None)
     return Call(operation, options, names), [inputs[name] for name in names]
 

@@ -10,13 +10,13 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxquant._basics.types import Array, Shape
+from jaxquant._basics.types import Array
 from jaxquant._jax.call import Call
 from jaxquant._jax.primitives import PRIMITIVES, bind, run, vary_alike
+from jaxquant._jax.rules.dequantized_matmul import DEQUANTIZED_MATMUL, Options
 from jaxquant._jax.sharding import bias_rows, explicit_sharding
-from jaxquant._jax.wide import WIDE_PRODUCT, WideOptions
 from jaxquant._ops.framework import NO_GRADIENT_MESSAGE, FrozenWeight
-from jaxquant._panels import from_panels
+from jaxquant._ops.layouts import Layout
 
 
 def _shard_like(array: Array, aval: Any) -> Array:
@@ -24,13 +24,13 @@ def _shard_like(array: Array, aval: Any) -> Array:
     return array if sharding is None else jax.sharding.reshard(array, sharding)
 
 
-def _wide_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+def _matmul_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
     if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
         raise TypeError(NO_GRADIENT_MESSAGE.format("8-bit weight"))
     return bind(call, primals), bind(call, [ad.instantiate_zeros(tangents[0]), *primals[1:]])
 
 
-def _wide_transpose(cotangents: Sequence[Any], x: Any, *weight: Array, call: Call) -> list[Any]:
+def _matmul_transpose(cotangents: Sequence[Any], x: Any, *weight: Array, call: Call) -> list[Any]:
     (cotangent,) = cotangents
     if isinstance(cotangent, ad.Zero):
         return [None] * len(call.names)
@@ -42,63 +42,63 @@ def _wide_transpose(cotangents: Sequence[Any], x: Any, *weight: Array, call: Cal
     return [_shard_like(out, x.aval), *(None for _ in weight)]
 
 
-ad.primitive_jvps[PRIMITIVES[WIDE_PRODUCT]] = _wide_jvp
-ad.primitive_transposes[PRIMITIVES[WIDE_PRODUCT]] = _wide_transpose
+ad.primitive_jvps[PRIMITIVES[DEQUANTIZED_MATMUL]] = _matmul_jvp
+ad.primitive_transposes[PRIMITIVES[DEQUANTIZED_MATMUL]] = _matmul_transpose
 
 
-class _Layout(NamedTuple):
+class _Static(NamedTuple):
     block_scaled: bool
-    unpacked: Shape | None
+    layout: Layout
     names: tuple[str, ...]  # of the operands, which start with "out"
     # For each `vmap` around the call, outermost first, the axis that it maps of each operand.
     mapped: tuple[tuple[int | None, ...], ...] = ()
 
 
-# Returns `out`, with the derivative of `x @ b.T + bias`. It is no `custom_jvp`, because jax 0.10
+# Returns `out`, with the derivative of `x @ b.T + bias`. It is not a `custom_jvp`: jax 0.10
 # and 0.11 drop those when they differentiate a `scan`, and a second derivative would be zero.
 _ATTACH = Primitive("jaxquant_straight_through")
 
 
-def _tangent(layout: _Layout, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
+def _tangent(static: _Static, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
     """Of one example. A tangent that is zero is `None`."""
-    arrays, moving = (dict(zip(layout.names, each, strict=True)) for each in (primals, tangents))
+    arrays, moving = (dict(zip(static.names, each, strict=True)) for each in (primals, tangents))
     out = arrays["out"]
     terms: list[Array] = []
     if (x := moving.get("x")) is not None:
-        b = from_panels(arrays["b"], layout.unpacked) if layout.unpacked else arrays["b"]
-        options = WideOptions(out.dtype.name, layout.block_scaled, b.shape[-1] - x.shape[-1])
+        b = static.layout.as_rows(arrays["b"])
+        options = Options(out.dtype.name, static.block_scaled, b.shape[-1] - x.shape[-1])
         weight = {"b": b, "b_scale": arrays["b_scale"], "index": arrays.get("index")}
-        terms += run(WIDE_PRODUCT, options, x=x, **weight)
+        terms += run(DEQUANTIZED_MATMUL, options, x=x, **weight)
     if (bias := moving.get("bias")) is not None:
         terms.append(bias_rows(bias, out).astype(out.dtype))
     terms = [vary_alike(_shard_like(term, jax.typeof(out)), out)[0] for term in terms]
     return functools.reduce(jnp.add, terms)
 
 
-def _attach_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, layout: _Layout) -> Any:
-    out = _ATTACH.bind(*primals, layout=layout)
-    moving = tuple(  # whatever else has a tangent has refused already
+def _attach_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, static: _Static) -> Any:
+    out = _ATTACH.bind(*primals, static=static)
+    moving = tuple(  # a tangent of any other input has raised already
         tangent if name in ("x", "bias") and not isinstance(tangent, ad.Zero) else None
-        for name, tangent in zip(layout.names, tangents, strict=True)
+        for name, tangent in zip(static.names, tangents, strict=True)
     )
     if all(tangent is None for tangent in moving):
         return out, tangents[0]
-    tangent_of: Any = functools.partial(_tangent, layout)
-    for axes in reversed(layout.mapped):
+    tangent_of: Any = functools.partial(_tangent, static)
+    for axes in reversed(static.mapped):
         tangent_of = jax.vmap(tangent_of, (axes, axes), axes[0])
     return out, tangent_of(tuple(primals), moving)
 
 
-def _attach_batch(arrays: Sequence[Array], axes: Sequence[int | None], *, layout: _Layout) -> Any:
-    layout = layout._replace(mapped=(tuple(axes), *layout.mapped))
-    return _ATTACH.bind(*arrays, layout=layout), axes[0]  # `out` was made from all the others
+def _attach_batch(arrays: Sequence[Array], axes: Sequence[int | None], *, static: _Static) -> Any:
+    static = static._replace(mapped=(tuple(axes), *static.mapped))
+    return _ATTACH.bind(*arrays, static=static), axes[0]  # `out` was made from all the others
 
 
-_ATTACH.def_impl(lambda out, *others, layout: out)
-_ATTACH.def_abstract_eval(lambda out, *others, layout: out)
+_ATTACH.def_impl(lambda out, *others, static: out)
+_ATTACH.def_abstract_eval(lambda out, *others, static: out)
 ad.primitive_jvps[_ATTACH] = _attach_jvp
 batching.primitive_batchers[_ATTACH] = _attach_batch
-mlir.register_lowering(_ATTACH, lambda ctx, out, *others, layout: [out])
+mlir.register_lowering(_ATTACH, lambda ctx, out, *others, static: [out])
 
 
 def straight_through(
@@ -110,8 +110,8 @@ def straight_through(
     if "x" in arrays:
         arrays |= {"b": weight.values, "b_scale": weight.scale}
         arrays |= {} if weight.layer is None else {"index": weight.layer}
-    layout = _Layout(weight.block_scaled, weight.unpacked, ("out", *arrays))
-    return _ATTACH.bind(out, *arrays.values(), layout=layout)
+    static = _Static(weight.block_scaled, weight.layout, ("out", *arrays))
+    return _ATTACH.bind(out, *arrays.values(), static=static)
 
 
 def unless_differentiated(

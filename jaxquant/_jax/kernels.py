@@ -1,6 +1,6 @@
 """Each operation on one device, as a call of its XLA FFI handler.
 
-This primitive appears only while those of jax_primitives.py are lowered.
+This primitive appears only while those of primitives.py are lowered.
 """
 
 import functools
@@ -15,16 +15,12 @@ from jax.interpreters import batching, mlir
 
 from jaxquant import _core
 from jaxquant._basics.types import Array
-from jaxquant._jax.batching import BATCH_RULES
 from jaxquant._jax.call import Call, Inputs, Results, as_call, present, with_absent
-from jaxquant._ops import OPERATIONS
+from jaxquant._jax.rules.common import RULES
 from jaxquant._ops.framework import NO_CUDA_MESSAGE
-from jaxquant._ops.operation import Operation, Spec
-from jaxquant._ops.panels import PANEL_MATMUL, WRONG_DEVICE_MESSAGE
+from jaxquant._ops.operation import OPERATIONS, Operation, Spec
 
-# Part of every target's name. It changes when an operand or option changes its meaning.
-_TARGET_VERSION = 1
-TARGETS = {operation: f"jaxquant_{operation.name}_v{_TARGET_VERSION}" for operation in OPERATIONS}
+TARGETS = {each: f"jaxquant_{name}_v{each.version}" for name, each in OPERATIONS.items()}
 
 _KERNEL = Primitive("jaxquant_kernel")
 _KERNEL.multiple_results = True
@@ -51,7 +47,7 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
             shared[name] = array
         else:
             batched[name] = jnp.moveaxis(array, axis, 0)
-    rule = BATCH_RULES[call.operation]
+    rule = RULES[call.operation].batch
     results = present(rule(run_kernel, call.operation, call.options, batched, shared))
     return results, [0] * len(results)
 
@@ -63,8 +59,8 @@ def _attribute(value: bool | int | float | str) -> Any:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
-    if call.operation is PANEL_MATMUL and platform != "cpu":
-        raise ValueError(WRONG_DEVICE_MESSAGE)
+    if call.operation.gpu_error and platform != "cpu":
+        raise ValueError(call.operation.gpu_error)
     if platform not in _HANDLERS[call.operation.name]:
         raise ValueError(NO_CUDA_MESSAGE)
     outputs = call.outputs(ctx.avals_in)

@@ -1,7 +1,7 @@
 """A JAX primitive for each operation, with its rules for types, `vmap` and lowering.
 
-`vmap` only notes its axis in the call. Lowering first shares the call out among the devices, and
-then gives each device's batch to its kernels; so a batch of experts can be sharded too.
+`vmap` only notes its axis in the call. Lowering first partitions the call over the devices, and
+then gives each device's batch to its kernels; so the batch axis can be sharded too.
 """
 
 import functools
@@ -10,16 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._basics.types import Array
-from jaxquant._jax import numpy, sharding
+from jaxquant._jax import private, sharding
 from jaxquant._jax.call import Call, Results, as_call, present, with_absent
 from jaxquant._jax.kernels import run_kernel
-from jaxquant._jax.wide import WIDE_PRODUCT, after, wide_product
-from jaxquant._ops import OPERATIONS
+from jaxquant._jax.rules.common import RULES
 from jaxquant._ops.framework import NO_GRADIENT_MESSAGE
 from jaxquant._ops.operation import Operation
 
@@ -31,7 +29,7 @@ _NO_EXPORT_MESSAGE = (
 
 def run(operation: Operation, options: Any, **inputs: Array | None) -> Results:
     call, arrays = as_call(operation, options, inputs)
-    outputs = call.outputs(arrays)  # before JAX narrows a NumPy float64 without a word
+    outputs = call.outputs(arrays)  # checked before JAX silently narrows a NumPy float64
     return with_absent(bind(call, arrays), outputs)
 
 
@@ -59,16 +57,13 @@ def _mesh_of(avals: Sequence[Any]) -> Any:
 
 
 def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
-    results, batch, mesh = (
-        present(call.outputs(avals).results),
-        call.batch_shape(avals),
-        _mesh_of(avals),
-    )
+    results = present(call.outputs(avals).results)
+    batch, mesh = call.batch_shape(avals), _mesh_of(avals)
     specs = [jax.P()] * len(results)
     if mesh.explicit_axes:
         specs = sharding.explicit_partition(run, call, avals, mesh).results
     return [
-        avals[0].update(  # which keeps what `shard_map` knows about the input
+        avals[0].update(  # keeps the input's varying axes under `shard_map`
             shape=batch + result.shape,
             dtype=jnp.dtype(result.dtype),
             weak_type=False,
@@ -88,20 +83,17 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
     return results, [0] * len(results)
 
 
+def _run_reference(operation: Operation, options: Any, **inputs: Array) -> Results:
+    if (reference := RULES[operation].reference) is None:
+        raise NotImplementedError(f"{operation.name} has no jax.numpy form")
+    return reference(options, **inputs)
+
+
 def _on_one_device(call: Call, platform: str | None) -> Callable[..., list[Array]]:
-    def run_numpy(operation: Operation, options: Any, **inputs: Array) -> Results:
-        return numpy.IMPLEMENTATIONS[operation](options, **inputs)
-
-    run_here = run_kernel if platform else run_numpy
-    if call.operation is not WIDE_PRODUCT:
-        return call.for_each_example(functools.partial(run_here, call.operation, call.options))
-
-    def run_wide(x: Array, b: Array, b_scale: Array, *index: Array) -> list[Array]:
-        x, b_scale = after(x, b_scale, platform)
-        product = call.for_each_example(functools.partial(wide_product, run_here, call.options))
-        return product(x, b, b_scale, *index)
-
-    return run_wide
+    run_here = run_kernel if platform else _run_reference
+    if expand := RULES[call.operation].expand:
+        return expand(run_here, call, platform)
+    return call.for_each_example(functools.partial(run_here, call.operation, call.options))
 
 
 def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
@@ -143,8 +135,8 @@ def _define(operation: Operation) -> Primitive:
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
     # `custom_partitioning` needs the devices, and JAX cannot tell that lowering will call it.
-    prim_requires_devices_during_lowering.add(primitive)
+    private.require_devices_during_lowering(primitive)
     return primitive
 
 
-PRIMITIVES = {operation: _define(operation) for operation in (*OPERATIONS, WIDE_PRODUCT)}
+PRIMITIVES = {operation: _define(operation) for operation in RULES}

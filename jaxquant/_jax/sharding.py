@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,21 +14,14 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxquant._basics.types import Array
-from jaxquant._jax.axes import (
-    Axes,
-    Cuts,
-    Labels,
-    MeshAxes,
-    Plan,
-    axes_of,
-    cuts_of,
-    make_plan,
-    numbered,
-)
-from jaxquant._jax.call import Call, Run
+from jaxquant._jax import private
+from jaxquant._jax.axes import AxisSpec, LogicalAxes, MeshAxes, axis_spec, map_to_mesh, numbered
+from jaxquant._jax.call import Call, Run, present
 from jaxquant._jax.kernels import TARGETS
+from jaxquant._jax.rules.common import RULES
 from jaxquant._jax.shards import run_shard
-from jaxquant._ops import QUANTIZE
+from jaxquant._ops.matmul import LINEAR
+from jaxquant._ops.operation import Role
 
 Function = Callable[..., list[Array]]
 
@@ -39,32 +32,37 @@ class Partition(NamedTuple):
     results: list[jax.P]
 
 
-def _as_spec(cuts: Cuts) -> jax.P:
-    return jax.P(*(cut or None for cut in cuts))
+def _partition_spec(spec: AxisSpec) -> jax.P:
+    return jax.P(*(mesh_axes or None for mesh_axes in spec))
 
 
-def _of_several_devices(mesh_axes: MeshAxes, mesh: Any) -> MeshAxes:
+def _of_several_devices(mesh_axes: Iterable[Any], mesh: Any) -> MeshAxes:
     return tuple(name for name in mesh_axes if mesh.shape[name] > 1)
 
 
-def _storage_cuts(found: Cuts, needed: Cuts, shape: Sequence[int], mesh: Any) -> Cuts:
-    """The further cuts that a weight comes with, where gathering them gives the shard it needs."""
-    taken = {name for cut in needed for name in cut}
+def _logical_axes(call: Call, arrays: Sequence[Any]) -> LogicalAxes:
+    """The operation's own axes, behind one for each `vmap`."""
+    results = present(call.outputs(arrays).results)
+    axes = RULES[call.operation].axes(call.operation, call.options, call.specs(arrays), results)
+    batch = tuple(f"v{level}" for level in range(len(call.mapped)))
+    inputs = {
+        name: (*(batch[level] for level in call.levels(name)), *axes.inputs[name])
+        for name in call.names
+    }
+    return LogicalAxes(inputs, [batch + labels for labels in axes.results], axes.tiles, batch)
+
+
+def _fsdp_axes(given: AxisSpec, needed: AxisSpec, shape: Sequence[int], mesh: Any) -> AxisSpec:
+    """For a weight's N and K: the mesh axes whose all-gather turns `given` shards into `needed`."""
+    taken = {name for mesh_axes in needed for name in mesh_axes}
     return tuple(
-        _of_several_devices(own[len(cut) :], mesh)
-        if own[: len(cut)] == cut
-        and taken.isdisjoint(own[len(cut) :])
+        _of_several_devices(own[len(kept) :], mesh)
+        if own[: len(kept)] == kept
+        and taken.isdisjoint(own[len(kept) :])
         and size % math.prod(mesh.shape[name] for name in own) == 0
         else ()
-        for own, cut, size in zip(found[-2:], needed[-2:], shape[-2:], strict=True)
+        for own, kept, size in zip(given[-2:], needed[-2:], shape[-2:], strict=True)
     )
-
-
-def _across(call: Call, axes: Axes, plan: Plan) -> MeshAxes:
-    """The mesh axes that cut a sum, or a group whose scale is computed."""
-    computes_scale = call.operation is QUANTIZE and "scale" not in call.names
-    kept = axes.results[1 if computes_scale else 0]
-    return tuple(name for label, cut in plan.items() if label not in kept for name in cut)
 
 
 def _partition(
@@ -72,45 +70,46 @@ def _partition(
     call: Call,
     arrays: Sequence[Any],
     mesh: Any,
-    found: Sequence[Cuts],
-    wanted: Sequence[Cuts] = (),
+    given: Sequence[AxisSpec],
+    wanted: Sequence[AxisSpec] = (),
     within: MeshAxes = (),
 ) -> Partition:
-    """`found` are the cuts of the inputs, and `wanted` those of the results.
+    """`given` is how the inputs are sharded, and `wanted` how the results should be.
 
     Under a `shard_map` that leaves the axes `within` to XLA, `mesh` stands for those alone. XLA
     does not say in which order their devices come, so only a reduction over them all is safe.
     """
-    axes = axes_of(call, arrays)
-    plan = make_plan(axes, [array.shape for array in arrays], found, wanted, mesh.shape)
-    across = _of_several_devices(_across(call, axes, plan), mesh)
-    if within and len(across) == len(mesh.shape):
-        across = within
+    axes, shapes = _logical_axes(call, arrays), [array.shape for array in arrays]
+    axis_map = map_to_mesh(call.operation, axes, shapes, given, wanted, mesh.shape)
+    summed = [label for label in axis_map if any(label not in own for own in axes.results)]
+    reduced = _of_several_devices((name for label in summed for name in axis_map[label]), mesh)
+    if within and len(reduced) == len(mesh.shape):
+        reduced = within
     elif within:
-        plan, across = {label: cut for label, cut in plan.items() if cut[0] not in across}, ()
+        axis_map = {label: own for label, own in axis_map.items() if own[0] not in reduced}
+        reduced = ()
 
-    inputs = [cuts_of(labels, plan) for labels in axes.inputs.values()]
-    stored: Cuts = ()
-    if "b" in call.names and not within:
-        slot = call.names.index("b")
+    inputs = [axis_spec(labels, axis_map) for labels in axes.inputs.values()]
+    fsdp: AxisSpec = ()
+    if RULES[call.operation].gathers_weight and not within:
+        slot = call.names.index(call.operation.having(Role.WEIGHT)[0])
         *leading, n, k = inputs[slot]
-        stored = _storage_cuts(found[slot], inputs[slot], arrays[slot].shape, mesh)
-        inputs[slot] = (*leading, n + stored[0], k + stored[1])
+        fsdp = _fsdp_axes(given[slot], inputs[slot], shapes[slot], mesh)
+        inputs[slot] = (*leading, n + fsdp[0], k + fsdp[1])
 
-    shard = functools.partial(run_shard, run, call.operation, call.options, across, stored)
     return Partition(
-        call.for_each_example(shard),
-        [_as_spec(cuts) for cuts in inputs],
-        [_as_spec(cuts_of(labels, plan)) for labels in axes.results],
+        call.for_each_example(functools.partial(run_shard, run, call, reduced, fsdp)),
+        [_partition_spec(spec) for spec in inputs],
+        [_partition_spec(axis_spec(labels, axis_map)) for labels in axes.results],
     )
 
 
-def _typed_cuts(aval: Any) -> Cuts:
+def _explicit_spec(aval: Any) -> AxisSpec:
     spec = aval.sharding.spec
     if spec.unreduced:
         raise ValueError(f"jaxquant takes no unreduced array, got {aval}: reshard it first")
-    cuts = (spec[axis] if axis < len(spec) else None for axis in range(aval.ndim))
-    return tuple(() if cut is None else cut if isinstance(cut, tuple) else (cut,) for cut in cuts)
+    each = (spec[axis] if axis < len(spec) else None for axis in range(aval.ndim))
+    return tuple(() if own is None else own if isinstance(own, tuple) else (own,) for own in each)
 
 
 def explicit_sharding(aval: Any) -> Any:
@@ -126,19 +125,20 @@ def bias_rows(bias: Array, out: Array) -> Array:
 
 
 def float_product_sharding(x: Array, w: Array) -> NamedSharding | None:
-    """With explicit axes, how an 8-bit product of these operands would be cut."""
+    """With explicit axes, how an 8-bit product of these operands would be sharded."""
     avals = [jax.typeof(x), jax.typeof(w)]
     mesh = next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return None
     rows = numbered(x.ndim - 1)
-    axes = Axes({"x": (*rows, "k"), "b": ("n", "k")}, [(*rows, "n")], {})
-    plan = make_plan(axes, [x.shape, w.shape], [_typed_cuts(a) for a in avals], (), mesh.shape)
-    return NamedSharding(mesh, _as_spec(cuts_of(axes.results[0], plan)))
+    axes = LogicalAxes({"x": (*rows, "k"), "b": ("n", "k")}, [(*rows, "n")], {})
+    given = [_explicit_spec(aval) for aval in avals]
+    axis_map = map_to_mesh(LINEAR, axes, [x.shape, w.shape], given, (), mesh.shape)
+    return NamedSharding(mesh, _partition_spec(axis_spec(axes.results[0], axis_map)))
 
 
 def explicit_partition(run: Run, call: Call, avals: Sequence[Any], mesh: Any) -> Partition:
-    return _partition(run, call, avals, mesh, [_typed_cuts(aval) for aval in avals])
+    return _partition(run, call, avals, mesh, [_explicit_spec(aval) for aval in avals])
 
 
 def over_explicit_axes(run: Run, call: Call, avals: Sequence[Any], mesh: Any) -> Function:
@@ -160,15 +160,15 @@ def _prime_factors(number: int) -> list[int]:
 
 
 def _finest_mesh(devices: Sequence[Any], axis_sizes: Sequence[int]) -> Mesh:
-    """XLA may cut an array along a part of a mesh axis, which only a finer mesh can name."""
+    """XLA may shard an array along a part of a mesh axis, which only a finer mesh can name."""
     sizes = [factor for size in axis_sizes for factor in _prime_factors(size)]
     grid = np.array(devices[: math.prod(sizes)]).reshape(sizes)
     return Mesh(grid, [f"axis{i}" for i in range(len(sizes))])
 
 
-def _found_cuts(array: Any, mesh: Mesh) -> Cuts:
+def _automatic_spec(array: Any, mesh: Mesh) -> AxisSpec:
     """Reads XLA's sharding from how a shard moves with one step along each mesh axis."""
-    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    sharding = private.hlo_sharding(array)
     if not sharding.is_tiled():
         return tuple(() for _ in array.shape)
     tiles = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
@@ -177,13 +177,13 @@ def _found_cuts(array: Any, mesh: Mesh) -> Cuts:
         for position, name in enumerate(mesh.axis_names)
     }
 
-    def cut(axis: int) -> MeshAxes:
+    def mesh_axes(axis: int) -> MeshAxes:
         return tuple(sorted((n for n in moves if moves[n][axis]), key=lambda n: -moves[n][axis]))
 
-    return tuple(cut(axis) for axis in range(array.ndim))
+    return tuple(mesh_axes(axis) for axis in range(array.ndim))
 
 
-def _sharding_rule(axes: Axes) -> SdyShardingRule:
+def _sharding_rule(axes: LogicalAxes) -> SdyShardingRule:
     whole: list[str] = []
 
     def factor(label: str | None) -> str:
@@ -191,7 +191,7 @@ def _sharding_rule(axes: Axes) -> SdyShardingRule:
             whole.append(f"whole{len(whole)}")
         return label or whole[-1]
 
-    def mappings(arrays: Sequence[Labels]) -> tuple[ArrayMapping, ...]:
+    def mappings(arrays: Sequence[Any]) -> tuple[ArrayMapping, ...]:
         return tuple(ArrayMapping(*map(factor, labels)) for labels in arrays)
 
     inputs, results = mappings([*axes.inputs.values(), (None,)]), mappings(axes.results)
@@ -201,7 +201,8 @@ def _sharding_rule(axes: Axes) -> SdyShardingRule:
 
 
 def _left_to_xla(context: Any) -> MeshAxes:
-    """Under `shard_map`. jax 0.10.0's context knows only the innermost one's axes."""
+    """The mesh axes that no enclosing `shard_map` has made manual."""
+    # In jax 0.10.0 the context knows only the innermost one's axes.
     manual = {*context.manual_axes, *jax.sharding.get_abstract_mesh().manual_axes}
     return _of_several_devices(
         tuple(n for n in context.mesh.shape if n not in manual), context.mesh
@@ -229,8 +230,8 @@ def over_automatic_axes(
 
     def partition(_mesh: Mesh, arguments: Any, results: Any) -> Any:
         *arrays, _ = arguments
-        found, wanted = ([_found_cuts(a, mesh) for a in each] for each in (arrays, results))
-        function, inputs, outputs = _partition(run, call, arrays, mesh, found, wanted, within)
+        given, wanted = ([_automatic_spec(a, mesh) for a in each] for each in (arrays, results))
+        function, inputs, outputs = _partition(run, call, arrays, mesh, given, wanted, within)
 
         def run_shards(*shards: Array) -> list[Array]:
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # and not the caller's
@@ -244,9 +245,8 @@ def over_automatic_axes(
         )
 
     partitioned = custom_partitioning(lambda *arguments: whole(*arguments[:-1]))
-    partitioned.def_partition(
-        partition, decode_shardings=False, sharding_rule=_sharding_rule(axes_of(call, avals))
-    )
+    rule = _sharding_rule(_logical_axes(call, avals))
+    partitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     # The compilation cache cannot see into `partition`. This unused operand tells calls apart.
     text = f"{list(TARGETS.values())} {call.operation.name} {call}"
     digest = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint32)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxquant._basics.groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
 from jaxquant._basics.types import Array, Shape
+from jaxquant._ops.layouts import Layout
 from jaxquant._ops.operation import Operation
 
 NO_CUDA_MESSAGE = (
@@ -25,11 +26,11 @@ class FrozenWeight(NamedTuple):
     scale: Array
     layer: Array | None  # its index in a stack
     block_scaled: bool
-    unpacked: Shape | None = None  # N and K, if `values` are in panels
+    layout: Layout
 
 
 def weight_group(block_scaled: bool, scale: Array) -> Group:
-    """Of one matrix of a `FrozenWeight`, whose scale this is."""
+    """The group of a `FrozenWeight`, given the scale of one of its matrices."""
     return WEIGHT_BLOCK if block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
 
 
@@ -53,8 +54,8 @@ class Framework(Protocol):
     ) -> Array:
         """`fast(*arrays)`, or the equal `plain(*arrays)` where a derivative is wanted."""
 
-    def wants_panels(self, weight: Array) -> bool:
-        """Whether `pack` is to lay this weight out for the CPU."""
+    def is_on_one_cpu(self, array: Array) -> bool:
+        """Whether the array is known to be on the CPU, and not sharded."""
 
     def is_off_cpu(self, array: Array) -> bool:
         """Whether the array is known to be on another device."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
 from jaxquant._basics.types import CODES, FLOATS, INT8, Shape, ceil_div
-from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
+from jaxquant._ops.operation import Input, Operation, Outputs, Role, Spec, check_matrix, check_shape
 from jaxquant._ops.quantize import QuantizeOptions, choose_rule
 
 MAX_INT8_DEPTH = 131_071  # 128 * 128 * K must fit in an int32
@@ -85,19 +85,26 @@ def _linear_rule(
 # row of `a`. `b_scale` and `b_sums` are [rows, columns], with a leading axis if `b` is a stack.
 SCALED_MATMUL = Operation(
     "scaled_matmul",
-    ("a", "a_scale", "a_zero_point", "b", "b_scale", "b_sums", "bias", "index"),
+    {
+        "a": Input(Role.DATA, strided=True, aligned=True),
+        "a_scale": Input(Role.DATA_SCALE),
+        "a_zero_point": Input(Role.DATA_SCALE),
+        "b": Input(Role.WEIGHT, strided=True, aligned=True),
+        "b_scale": Input(Role.WEIGHT_SCALE),
+        "b_sums": Input(Role.WEIGHT_SUMS),
+        "bias": Input(Role.BIAS),
+        "index": Input(Role.INDEX),
+    },
     MatmulOptions,
     _scaled_matmul_rule,
-    strided=("a", "b"),
-    aligned=("a", "b"),
+    scratch=("a_scratch", "b_scratch"),
 )
 
 # Quantises `x` dynamically to suit `b`, and multiplies.
 LINEAR = Operation(
     "linear",
-    ("x", "b", "b_scale", "bias", "index"),
+    {"x": Input(Role.DATA, strided=True), **SCALED_MATMUL.select("b", "b_scale", "bias", "index")},
     MatmulOptions,
     _linear_rule,
-    strided=("x", "b"),
-    aligned=("b",),
+    scratch=("codes", "codes_scale", "b_scratch"),
 )

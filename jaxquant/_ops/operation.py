@@ -1,6 +1,7 @@
 """What an operation is made of."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,20 +30,57 @@ class NoOptions(NamedTuple):
     pass
 
 
+class Role(enum.Enum):
+    """What an input is to its operation. JAX's rules shard and batch it accordingly."""
+
+    DATA = enum.auto()  # activations, or whatever else is processed row by row
+    DATA_SCALE = enum.auto()  # a scale, zero point or range for each group of the data
+    WEIGHT = enum.auto()  # a matrix [N, K], or a stack of them
+    WEIGHT_SCALE = enum.auto()
+    WEIGHT_SUMS = enum.auto()  # over all of K, so one device applies them when K is sharded
+    BIAS = enum.auto()  # [N], added once the sum over K is complete
+    INDEX = enum.auto()  # picks a matrix of the weight's stack
+    PARAMETER = enum.auto()  # the same for every row of the data
+
+
+class Input(NamedTuple):
+    role: Role
+    strided: bool = False  # its rows may lie any distance apart
+    aligned: bool = False  # it feeds tensor cores, from rows aligned to 16 bytes
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operation:
-    """A native operation.
+    """An operation. Making a native one registers it in `OPERATIONS`.
 
     `rule(options, *inputs)` checks a call's `Spec`s and returns its `Outputs`. It is JAX's
     abstract evaluation, torch's fake implementation and the argument check.
     """
 
     name: str
-    inputs: tuple[str, ...]
-    options: type[Any]  # a NamedTuple of bool, int, float and str
+    inputs: dict[str, Input]
+    options: type[Any]  # a NamedTuple of bool, int, float and str; a new one needs a default
     rule: Callable[..., Outputs]
-    strided: tuple[str, ...] = ()  # inputs whose rows may lie any distance apart
-    aligned: tuple[str, ...] = ()  # inputs that feed tensor cores, from rows aligned to 16 bytes
+    results: tuple[str, ...] = ("out",)
+    scratch: tuple[str, ...] = ()
+    version: int = 1  # raised when an operand or an option changes its meaning
+    gpu_error: str | None = None  # why it cannot run on a GPU, if it is for the CPU alone
+    native: bool = True  # or else JAX composes it of other operations
+
+    def __post_init__(self) -> None:
+        if self.native and OPERATIONS.setdefault(self.name, self) is not self:
+            raise ValueError(f"there is already an operation named {self.name}")
+
+    def select(self, *names: str) -> dict[str, Input]:
+        """These inputs, for another operation that shares them."""
+        return {name: self.inputs[name] for name in names}
+
+    def having(self, *roles: Role) -> list[str]:
+        """The names of the inputs with these roles."""
+        return [name for name, declared in self.inputs.items() if declared.role in roles]
+
+
+OPERATIONS: dict[str, Operation] = {}  # each gets an XLA target and a torch operator
 
 
 def check_matrix(name: str, spec: Spec, dtypes: Sequence[str]) -> None:

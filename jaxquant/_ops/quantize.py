@@ -10,15 +10,23 @@ from jaxquant._basics.groups import (
     check_scale_shape,
     dynamic_scale_shape,
 )
-from jaxquant._basics.types import CODES, FLOATS, FP8, INT8, Shape
-from jaxquant._ops.operation import Operation, Outputs, Spec, check_matrix, check_shape
+from jaxquant._basics.types import CODES, FLOATS, FP8, INT8, Shape, check_dtype
+from jaxquant._ops.operation import Input, Operation, Outputs, Role, Spec, check_matrix, check_shape
+
+PRODUCERS = ("plain", "silu_mul", "rms_norm", "add_rms_norm")
+# The rows of the table in docs/numerics.md, and the codes that each makes.
+SCALE_RULES = {
+    **dict.fromkeys(("int8_static", "int8_static_zero_point"), INT8),
+    **dict.fromkeys(("int8_dynamic", "int8_dynamic_zero_point"), INT8),
+    **dict.fromkeys(("fp8_static", "fp8_tensor", "fp8_row", "fp8_group"), FP8),
+}
 
 
 class QuantizeOptions(NamedTuple):
-    rule: str  # a row of the table in docs/numerics.md, named as in csrc/ops/quantize.cc
+    rule: str  # one of SCALE_RULES
     group_rows: int
     group_columns: int
-    producer: str = "plain"  # or "silu_mul", "rms_norm", "add_rms_norm"
+    producer: str = "plain"  # one of PRODUCERS
     eps: float = 0.0
     amax_floor: float = 1e-10
     amax_cap: float = math.inf
@@ -33,7 +41,7 @@ class DequantizeOptions(NamedTuple):
 
 
 def choose_rule(dtype: str, group: Group, *, static: bool = False, zero_point: bool = False) -> str:
-    if dtype == INT8:
+    if check_dtype("dtype", dtype, CODES) == INT8:
         return f"int8_{'static' if static else 'dynamic'}{'_zero_point' if zero_point else ''}"
     if static:
         return "fp8_static"
@@ -67,10 +75,12 @@ def _quantize_rule(
     low: Spec | None,
     high: Spec | None,
 ) -> Outputs:
+    if options.producer not in PRODUCERS or options.rule not in SCALE_RULES:
+        raise ValueError(f"unknown producer or rule: {options.producer}, {options.rule}")
     shape = codes_shape(options.producer, options.transposed, x, second)
     group = options.group_rows, options.group_columns
     check_shape("weight", weight, shape[-1:], FLOATS)
-    codes = Spec(shape, FP8 if options.rule.startswith("fp8") else INT8)
+    codes = Spec(shape, SCALE_RULES[options.rule])
     total = x if options.producer == "add_rms_norm" else None
     if scale is not None:
         check_scale_shape("scale", scale.shape, shape, group)
@@ -100,16 +110,21 @@ def _dequantize_rule(
 # point needs the smallest value in `low` and the largest in `high`.
 QUANTIZE = Operation(
     "quantize",
-    ("x", "second", "weight", "scale", "zero_point", "amax_limit", "low", "high"),
+    {
+        **dict.fromkeys(("x", "second"), Input(Role.DATA, strided=True)),
+        "weight": Input(Role.PARAMETER),
+        **dict.fromkeys(("scale", "zero_point"), Input(Role.DATA_SCALE)),
+        "amax_limit": Input(Role.PARAMETER),
+        **dict.fromkeys(("low", "high"), Input(Role.DATA_SCALE)),
+    },
     QuantizeOptions,
     _quantize_rule,
-    strided=("x", "second"),
+    results=("codes", "out_scale", "out_zero_point", "total"),
 )
 
 DEQUANTIZE = Operation(
     "dequantize",
-    ("values", "scale", "zero_point"),
+    {"values": Input(Role.DATA, strided=True), **QUANTIZE.select("scale", "zero_point")},
     DequantizeOptions,
     _dequantize_rule,
-    strided=("values",),
 )

@@ -1,7 +1,7 @@
 """The shape rules of the operations that prepare a weight for the product."""
 
 from jaxquant._basics.types import CODES, INT8
-from jaxquant._ops.operation import NoOptions, Operation, Outputs, Spec, check_matrix
+from jaxquant._ops.operation import Input, NoOptions, Operation, Outputs, Role, Spec, check_matrix
 
 
 def _sum_rows_rule(options: NoOptions, values: Spec, index: Spec | None) -> Outputs:
@@ -16,7 +16,8 @@ def _transpose_rule(options: NoOptions, values: Spec) -> Outputs:
     return Outputs((Spec((columns, rows), values.dtype),))
 
 
+_VALUES = {"values": Input(Role.WEIGHT, strided=True)}
 SUM_ROWS = Operation(
-    "sum_rows", ("values", "index"), NoOptions, _sum_rows_rule, strided=("values",)
+    "sum_rows", _VALUES | {"index": Input(Role.INDEX)}, NoOptions, _sum_rows_rule, results=("sums",)
 )
-TRANSPOSE = Operation("transpose", ("values",), NoOptions, _transpose_rule, strided=("values",))
+TRANSPOSE = Operation("transpose", _VALUES, NoOptions, _transpose_rule)

@@ -5,14 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from jaxquant._basics import pytrees
 from jaxquant._basics.types import Array, Shape
 from jaxquant._ops.framework import Framework, FrozenWeight
 from jaxquant._ops.matmul import ALIGNMENT
 from jaxquant._ops.operation import Operation
-from jaxquant._torch import bridge, gradients
+from jaxquant._torch import bridge, gradients, private
 from jaxquant._torch.operators import OPERATORS
 
 
@@ -22,7 +21,8 @@ class Torch(Framework):
     def run(
         self, operation: Operation, options: Any, **inputs: Array | None
     ) -> tuple[Array | None, ...]:
-        slots = [inputs.get(name) for name in operation.inputs]
+        slots = [inputs.pop(name, None) for name in operation.inputs]
+        assert not inputs, "the operation has no such input"
         # The operator applies the rule too, but torch.compile would wrap its errors.
         specs = bridge.apply_rule(operation, options, slots).results
         gradients.refuse_tangents(*slots)
@@ -43,8 +43,8 @@ class Torch(Framework):
     ) -> Array:
         return (plain if gradients.is_differentiated(*arrays) else fast)(*arrays)
 
-    def wants_panels(self, weight: Array) -> bool:
-        return bool(weight.is_cpu)
+    def is_on_one_cpu(self, array: Array) -> bool:
+        return bool(array.is_cpu)
 
     def is_off_cpu(self, array: Array) -> bool:
         return not array.is_cpu
@@ -104,14 +104,14 @@ def _register_pytree(cls: type[pytrees.Pytree]) -> None:
 
     def flatten_with_keys(tree: pytrees.Pytree) -> tuple[list[Any], Any]:
         leaves, context = flatten(tree)
-        return list(zip(map(_pytree.GetAttrKey, context[0]), leaves, strict=True)), context
+        return list(zip(map(private.pytree.GetAttrKey, context[0]), leaves, strict=True)), context
 
     def unflatten(leaves: Any, context: Any) -> pytrees.Pytree:
         fields, static = context
         arrays = dict(zip(fields, leaves, strict=True))
         return cls._unflatten(static, [arrays.get(name) for name in cls._arrays])
 
-    _pytree.register_pytree_node(
+    private.pytree.register_pytree_node(
         cls,
         flatten,
         unflatten,

@@ -10,7 +10,7 @@ import torch
 from jaxquant import _core
 from jaxquant._ops.framework import NO_CUDA_MESSAGE
 from jaxquant._ops.matmul import ALIGNMENT
-from jaxquant._ops.operation import NoOptions, Operation, Outputs, Spec, spec_of
+from jaxquant._ops.operation import Input, NoOptions, Operation, Outputs, Spec, spec_of
 from jaxquant._ops.weights import TRANSPOSE
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
@@ -68,13 +68,13 @@ def _feeds_tensor_cores(codes: torch.Tensor) -> bool:
     )
 
 
-def _readable(operation: Operation, name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _readable(declared: Input, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if kernels can read it where it is, and otherwise a copy."""
     if tensor.is_neg():  # DLPack has no such flag
         tensor = tensor.resolve_neg()
-    if name not in operation.strided:
+    if not declared.strided:
         return tensor.contiguous()
-    if has_even_rows(tensor) and (name not in operation.aligned or _feeds_tensor_cores(tensor)):
+    if has_even_rows(tensor) and (not declared.aligned or _feeds_tensor_cores(tensor)):
         return tensor
     if is_column_major(tensor) and tensor.element_size() == 1:  # torch is slow at this one
         return run(TRANSPOSE, NoOptions(), [tensor.T])[0]
@@ -84,8 +84,8 @@ def _readable(operation: Operation, name: str, tensor: torch.Tensor) -> torch.Te
 def launch(operation: Operation, options: Any, inputs: Tensors, outputs: Tensors) -> None:
     """Writes into `outputs`: the results and then the scratch arrays, each with even rows."""
     readable = [
-        None if tensor is None else _readable(operation, name, tensor)
-        for name, tensor in zip(operation.inputs, inputs, strict=True)
+        None if tensor is None else _readable(declared, tensor)
+        for declared, tensor in zip(operation.inputs.values(), inputs, strict=True)
     ]
     if _core.cuda_version is None and any(t is not None and t.is_cuda for t in readable):
         raise ValueError(NO_CUDA_MESSAGE)

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from jaxquant._basics.types import Shape, dtype_name
+from jaxquant._basics.types import dtype_name
 from jaxquant._ops.framework import FrozenWeight, weight_group
+from jaxquant._ops.layouts import Layout
 from jaxquant._ops.quantize import DEQUANTIZE
-from jaxquant._panels import from_panels
 from jaxquant._torch.bridge import pick
 from jaxquant._torch.operators import OPERATORS
+from jaxquant._torch.private import in_forward_ad
 
 
 def _has_tangent(*tensors: Tensor | None) -> bool:
-    return forward_ad._current_level >= 0 and any(
+    return in_forward_ad() and any(
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     )
 
@@ -31,17 +32,16 @@ def refuse_tangents(*tensors: Tensor | None) -> None:
         raise TypeError("jaxquant has no forward-mode gradients in torch: use backward")
 
 
-def _widen(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
-    values, scale = pick(weight.values, weight.layer), pick(weight.scale, weight.layer)
-    if weight.unpacked:
-        values = from_panels(values, weight.unpacked)
+def _dequantize(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
+    values = weight.layout.as_rows(pick(weight.values, weight.layer))
+    scale = pick(weight.scale, weight.layer)
     options = dtype_name(dtype), *weight_group(weight.block_scaled, scale)
-    wide: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, *options)[0]
-    return wide
+    floats: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, *options)[0]
+    return floats
 
 
 class _StraightThrough(torch.autograd.Function):
-    """Saves the codes, and widens them again for each backward pass."""
+    """Saves the codes, and dequantises them again for each backward pass."""
 
     @staticmethod
     def forward(
@@ -53,11 +53,11 @@ class _StraightThrough(torch.autograd.Function):
         scale: Tensor,
         index: Tensor | None,
         block_scaled: bool,
-        unpacked: Shape | None,
+        layout: Layout,
     ) -> Tensor:
         ctx.save_for_backward(values, scale, index)
-        ctx.layout = block_scaled, unpacked
-        ctx.refused = out.requires_grad  # then a scale wants a gradient, and is told so
+        ctx.static = block_scaled, layout
+        ctx.refused = out.requires_grad  # a scale requires a gradient: its operator will raise
         ctx.x_dtype = x.dtype if x is not None and x.requires_grad else None
         ctx.depth = 0 if x is None else x.shape[-1]
         ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
@@ -68,9 +68,10 @@ class _StraightThrough(torch.autograd.Function):
         x_gradient = bias_gradient = None
         if ctx.x_dtype is not None:
             values, scale, index = ctx.saved_tensors
-            weight = FrozenWeight(values.detach(), scale.detach(), index, *ctx.layout)
+            weight = FrozenWeight(values.detach(), scale.detach(), index, *ctx.static)
             dtype = ctx.x_dtype if ctx.x_dtype == gradient.dtype else torch.float32
-            x_gradient = (gradient.to(dtype) @ _widen(weight, ctx.depth, dtype)).to(ctx.x_dtype)
+            floats = _dequantize(weight, ctx.depth, dtype)
+            x_gradient = (gradient.to(dtype) @ floats).to(ctx.x_dtype)
         if ctx.bias_dtype is not None:
             rows = gradient.unsqueeze(0).flatten(0, -2)
             bias_gradient = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)

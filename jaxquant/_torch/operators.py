@@ -1,12 +1,13 @@
 """A private torch operator for each operation, so that torch's dispatcher sees every call."""
 
+import json
+import math
 from typing import Any
 
 import torch
 
-from jaxquant._ops import OPERATIONS
 from jaxquant._ops.framework import NO_GRADIENT_MESSAGE
-from jaxquant._ops.operation import Operation
+from jaxquant._ops.operation import OPERATIONS, Operation
 from jaxquant._torch import bridge
 
 LIBRARY = torch.library.Library("jaxquant", "FRAGMENT")
@@ -40,18 +41,31 @@ def _refuse_gradients(operation: Operation) -> None:
     def backward(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
         gradient = next(each for each in reversed(gradients) if each is not None)
         refuse = torch.ops.jaxquant._no_gradient
-        return tuple(like and refuse(gradient, *like, operation.name) for like in ctx.wanted)
+        wanted = ctx.wanted[: len(ctx.needs_input_grad)]  # torch drops trailing defaults
+        return tuple(like and refuse(gradient, *like, operation.name) for like in wanted)
 
     torch.library.register_autograd(
         f"jaxquant::_{operation.name}", backward, setup_context=note_inputs, lib=LIBRARY
     )
 
 
+def _option_parameters(options: Any) -> list[str]:
+    """Defaults let a stored program omit the options that were added after it."""
+    parameters: list[str] = []
+    trailing = True  # only the last parameters may have defaults
+    for name, kind in reversed(options.__annotations__.items()):
+        default = options._field_defaults.get(name)
+        trailing &= default not in (None, math.inf)  # a schema cannot spell infinity
+        text = json.dumps(default) if kind is str else str(default)
+        parameters.insert(0, f"{kind.__name__} {name}" + (f"={text}" if trailing else ""))
+    return parameters
+
+
 def _define(operation: Operation) -> Any:
     name = f"_{operation.name}"
     count = len(operation.inputs)
     parameters = [f"Tensor? {input_name}" for input_name in operation.inputs]
-    parameters += [f"{t.__name__} {key}" for key, t in operation.options.__annotations__.items()]
+    parameters += _option_parameters(operation.options)
 
     def run(*arguments: Any) -> list[torch.Tensor]:
         return bridge.run(operation, operation.options(*arguments[count:]), arguments[:count])
@@ -68,4 +82,4 @@ def _define(operation: Operation) -> Any:
     return getattr(torch.ops.jaxquant, name).default
 
 
-OPERATORS = {operation: _define(operation) for operation in OPERATIONS}
+OPERATORS = {operation: _define(operation) for operation in OPERATIONS.values()}

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import is_fake
+
+from jaxquant._torch.private import is_fake
 
 
 def _footprint(tensor: torch.Tensor) -> np.ndarray:

@@ -10,18 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 
 from jaxquant._api.quantized import Quantized
 from jaxquant._basics.pytrees import Pytree
 from jaxquant._ops.matmul import ALIGNMENT
 from jaxquant._torch import bridge
+from jaxquant._torch.private import is_observed
 
 _MAX_SIGNATURES = 4096
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -60,17 +54,6 @@ def _describe(value: Any, tensors: list[Tensor]) -> Any:
         arrays = [_describe(getattr(value, name), tensors) for name in value._arrays]
         return kind, value._static_values(), *arrays
     raise TypeError
-
-
-def _is_observed() -> bool:
-    """Whether a tracer, a mode or a transformation wants to see the operators."""
-    return bool(
-        _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _get_tracing_state()
-    )
 
 
 def _as_replay(
@@ -116,7 +99,7 @@ def run_or_replay(
 ) -> Tensor:
     tensors: list[Tensor] = []
     signature = replay = None
-    if not _is_observed():
+    if not is_observed():
         try:
             signature = (
                 function,

@@ -13,7 +13,7 @@ from jaxquant._basics.arguments import as_count, as_flag, unless_number
 from jaxquant._basics.groups import PER_ROW, PER_TENSOR
 from jaxquant._basics.pytrees import Pytree
 from jaxquant._basics.types import FLOATS, INT8, Array, DTypeLike, check_dtype, dtype_name
-from jaxquant._ops.panels import DEFAULT_CACHE_SIZE
+from jaxquant._ops.layouts import DEFAULT_CACHE_SIZE
 from jaxquant.vllm_ops._operands import as_activations, as_bias, check_output, is_vector, shape_of
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxquant._api.quantize import Request, Source, prepare
+from jaxquant._api.quantize import Producer, Request, prepare
 from jaxquant._basics.arguments import (
     as_count,
     as_eps,
@@ -156,7 +156,8 @@ def per_token_group_quant_fp8(
         raise ValueError("use_ue8m0 is not supported: scales are float32, of any value")
     column_major_scales = as_flag("column_major_scales", column_major_scales)
     check_dtype("dtype", FP8 if dtype is None else dtype, [FP8])
-    request = prepare(Source(x), FP8, group=(1, as_count("group_size", group_size, 1, MAX_EXTENT)))
+    group = 1, as_count("group_size", group_size, 1, MAX_EXTENT)
+    request = prepare(Producer(x), FP8, group=group)
     q, _ = request._replace(options=request.options._replace(amax_floor=as_eps(eps))).run()
     if column_major_scales and request.framework is not JAX and x.ndim > 1:
         return q.values, q.scale.mT.contiguous().mT

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.quantize import Request, Source, check_amax_limit, prepare
+from jaxquant._api.quantize import Producer, Request, check_amax_limit, prepare
 from jaxquant._basics.arguments import is_number, unless_number
 from jaxquant._basics.groups import Group, as_group
 from jaxquant._basics.types import FLOATS, Array, Shape
@@ -51,8 +51,8 @@ def static_request(
         group = _even_tiles(
             scale_shape, (rows, columns // 2 if producer == "silu_mul" else columns)
         )
-    source = Source(tokens, producer)
-    return prepare(source, dtype, scale=scale, zero_point=azp, group=group, zero_point_name="azp")
+    fused = Producer(tokens, producer)
+    return prepare(fused, dtype, scale=scale, zero_point=azp, group=group, zero_point_name="azp")
 
 
 def dynamic_request(
@@ -60,4 +60,4 @@ def dynamic_request(
 ) -> Request:
     tokens = _as_tokens(input, scale_ub=scale_ub)
     check_amax_limit("scale_ub", scale_ub)
-    return prepare(Source(tokens), dtype, group=group, symmetric=symmetric, amax_limit=scale_ub)
+    return prepare(Producer(tokens), dtype, group=group, symmetric=symmetric, amax_limit=scale_ub)

@@ -3,7 +3,7 @@
 import pytest
 
 import jaxquant as jq
-from jaxquant._ops import PANEL_MATMUL, TRANSPOSE
+from jaxquant._ops.weights import TRANSPOSE
 
 from support import data, model
 from support.checks import assert_same_bits, case, relative_error
@@ -178,7 +178,7 @@ def test_opcheck_on_every_operator(on, monkeypatch):
     allclose = torch.allclose  # which opcheck calls, and which cannot take fp8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.double(), b.double(), **k))
     for operation, operator in OPERATORS.items():
-        if operation is PANEL_MATMUL and on.platform != "cpu":
+        if operation.gpu_error and on.platform != "cpu":
             continue
         with case(operator):
             assert set(torch.library.opcheck(operator, calls[operator]).values()) == {"SUCCESS"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant._api.quantize import Source, prepare
+from jaxquant._api.quantize import Producer, prepare
 
 from support import data, oracle
 from support.checks import assert_same_codes, case, check_producer, check_quantize
@@ -79,7 +79,7 @@ def test_given_range_replaces_the_measured_one(on, producer, group):
     for mode in data.dynamic_modes(group):
         symmetric = mode.get("symmetric", True)
         given = {"high": np.maximum(-low, high)} if symmetric else {"low": low, "high": high}
-        request = prepare(Source(on.put(x), producer), **mode)
+        request = prepare(Producer(on.put(x), producer), **mode)
         got, _ = request._replace(inputs=request.inputs | on.put(given)).run()
         with case(mode):
             assert_same_codes(

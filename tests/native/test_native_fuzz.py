@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxquant._jax.kernels import TARGETS
-from jaxquant._ops import OPERATIONS
+from jaxquant._ops.operation import OPERATIONS
 
 from support import data
 from support.checks import assert_same_bits, case
@@ -25,7 +25,6 @@ from support.oracle import FP8
 
 FUNCTIONS = (*data.PRODUCERS, "quantize_weight", "dequantize", "scaled_matmul", "linear")
 FUNCTIONS += ("cutlass_scaled_mm", "onednn_mm")
-BY_NAME = {operation.name: operation for operation in OPERATIONS}
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", FP8, *data.FLOATS)
 INTEGERS = (-(2**63), -2, -1, 0, 1, 2, 8, 64, 127, 128, 2**31 - 2**20, 2**31, 2**63 - 1)
 REALS = (0.0, -1.0, 1e300, math.inf, math.nan)
@@ -47,7 +46,7 @@ class NativeCall(NamedTuple):
 
     @property
     def inputs(self):
-        return len(BY_NAME[self.name].inputs)
+        return len(OPERATIONS[self.name].inputs)
 
     def __str__(self):
         return f"{self.name}({', '.join(map(describe, self.operands))}) with {self.options}"
@@ -194,7 +193,7 @@ def run_handler(on, call, present):
     types = {str: str, float: np.float64, int: np.int64, bool: np.int64}
     attributes = {name: types[type(value)](value) for name, value in call.options.items()}
     handler = jax.ffi.ffi_call(
-        TARGETS[BY_NAME[call.name]],
+        TARGETS[OPERATIONS[call.name]],
         [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs.values()],
     )
     try:

@@ -138,12 +138,14 @@ def _eager_batch(function: Layer, gpu: bool) -> Batch:
 def _eager_case(setting: Setting) -> Case:
     import torch
 
+    from jaxquant._torch import private
+
     def ours(a: jq.Quantized, b: jq.Quantized) -> Any:
         return functools.partial(jq.scaled_matmul, a, b)
 
     def theirs(a: jq.Quantized, b: jq.Quantized) -> Any:
         operands = a.values, b.values.T, a.scale, b.scale
-        return functools.partial(torch._scaled_mm, *operands, out_dtype=torch.bfloat16)
+        return functools.partial(private.scaled_mm, *operands, out_dtype=torch.bfloat16)
 
     first, peer = (
         Stopwatch(name, functools.partial(_eager_batch, function, setting.gpu))

@@ -9,6 +9,7 @@ import torch
 from jaxquant._api.quantized import Quantized
 from jaxquant._basics.types import dtype_name
 from jaxquant._cli.benchmark.reference import LARGEST_CODE
+from jaxquant._torch import private
 
 
 def compiled_quantizer(dtype: str, silu: bool) -> Callable[..., Any]:
@@ -28,14 +29,14 @@ def compiled_quantizer(dtype: str, silu: bool) -> Callable[..., Any]:
     def compiled() -> Callable[..., Any]:
         # Put off, since loading the compiler takes seconds and this case may not be chosen.
         function = torch.compile(quantize, fullgraph=True, dynamic=False)
-        torch._dynamo.config.recompile_limit = 64  # each shape and dtype counts as one
+        private.set_recompile_limit(64)  # each shape and dtype counts as one
         return function
 
     return lambda x: compiled()(x)
 
 
 def scaled_mm(a: Quantized, b: Quantized, fast_accum: bool = False) -> torch.Tensor:
-    return torch._scaled_mm(
+    return private.scaled_mm(
         a.values,
         b.values.T,
         a.scale,
@@ -51,4 +52,4 @@ def arrange_blocks(a: Quantized, b: Quantized) -> tuple[Quantized, Quantized]:
 
 
 def int_mm(a: Quantized, b: Quantized) -> torch.Tensor:
-    return torch._int_mm(a.values, b.values.T)
+    return private.int_mm(a.values, b.values.T)

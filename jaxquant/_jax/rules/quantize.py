@@ -1,29 +1,33 @@
-"""The operations in plain jax.numpy, for platforms with no kernels. The rules are csrc/core's."""
+"""The rules of quantisation and its inverse. The plain jax.numpy forms follow csrc/core."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._basics.groups import BLOCK, WEIGHT_BLOCK, Group, dynamic_scale_shape
-from jaxquant._basics.types import FP8, INT8, Array, Shape, ceil_div
-from jaxquant._ops import (
-    DEQUANTIZE,
-    LINEAR,
-    PANEL_MATMUL,
-    QUANTIZE,
-    SCALED_MATMUL,
-    SUM_ROWS,
-    TRANSPOSE,
+from jaxquant._basics.groups import Group, dynamic_scale_shape
+from jaxquant._basics.types import FP8, INT8, Array, Shape
+from jaxquant._jax.axes import (
+    Labels,
+    LogicalAxes,
+    MeshAxes,
+    Specs,
+    broadcast_labels,
+    label_by_role,
+    numbered,
 )
-from jaxquant._ops.matmul import MatmulOptions, activation_options
-from jaxquant._ops.operation import NoOptions, Operation
-from jaxquant._ops.panels import PanelOptions
-from jaxquant._ops.quantize import DequantizeOptions, QuantizeOptions
-from jaxquant._panels import from_panels
+from jaxquant._jax.call import Inputs, Results, Run
+from jaxquant._jax.rules.common import RULES, Rules, loop, with_batch_axis
+from jaxquant._ops.operation import Operation, Role, Spec
+from jaxquant._ops.quantize import (
+    DEQUANTIZE,
+    QUANTIZE,
+    SCALE_RULES,
+    DequantizeOptions,
+    QuantizeOptions,
+)
 
 _F32 = np.float32
 _FP8_MAX = _F32(448)
@@ -34,7 +38,7 @@ _MAGNITUDE = np.int32(2**31 - 1)
 def _divide(numerator: Array, denominator: Array) -> Array:
     """XLA would multiply by a reciprocal, or merge two divisions, if it could see the operands."""
     numerator = jnp.asarray(numerator, _F32)
-    # One for each element, under `vmap` too: a broadcast one would be inverted first.
+    # A denominator for each element, also under `vmap`: XLA would invert a broadcast one first.
     denominator = jnp.where(jnp.isnan(numerator), numerator, jnp.asarray(denominator, _F32))
     return lax.optimization_barrier(jnp.divide(*lax.optimization_barrier((numerator, denominator))))
 
@@ -60,7 +64,7 @@ def _silu(gate: Array) -> Array:
     return jnp.asarray(_silu_table(gate.dtype))[bits].astype(_F32)
 
 
-def produce(
+def _produce(
     options: QuantizeOptions, x: Array, second: Array = None, weight: Array = None
 ) -> tuple[Array, Array | None]:
     """The values to quantise, in the dtype of `x`; and x + residual if the producer makes it."""
@@ -71,7 +75,7 @@ def produce(
     if options.producer == "silu_mul":
         gate, up = jnp.split(x, 2, axis=-1) if second is None else (x, second)
         values = _silu(gate) * up.astype(_F32)
-    else:
+    elif options.producer in ("rms_norm", "add_rms_norm"):
         values = x.astype(_F32)
         if options.producer == "add_rms_norm":
             values = _rounded(values + second.astype(_F32), x.dtype)
@@ -79,6 +83,8 @@ def produce(
         mean = _divide((values * values).sum(-1, keepdims=True), x.shape[-1])
         normed = _rounded(values * _divide(1, jnp.sqrt(mean + _F32(options.eps))), x.dtype)
         values = normed * lax.broadcast_to_rank(weight.astype(_F32), x.ndim)
+    else:
+        raise NotImplementedError(f"the producer {options.producer} has no jax.numpy form")
     return lax.optimization_barrier(values.astype(x.dtype)), total
 
 
@@ -100,8 +106,8 @@ def _group_maxima(keys: Array, group: Group, scale_shape: Shape) -> Array:
     return keys
 
 
-def measure(options: QuantizeOptions, values: Array, across: tuple[Any, ...] = ()) -> Any:
-    """Each group's `low` and `high`, as `QUANTIZE` takes them, over the mesh axes `across` too."""
+def _measure(options: QuantizeOptions, values: Array, over: MeshAxes = ()) -> Any:
+    """Each group's `low` and `high`, as `QUANTIZE` takes them, also over these mesh axes."""
     group = options.group_rows, options.group_columns
     scale_shape = dynamic_scale_shape(values.shape, group, options.stack_axes)
     if 0 in values.shape:
@@ -109,13 +115,13 @@ def measure(options: QuantizeOptions, values: Array, across: tuple[Any, ...] = (
     values = values.astype(_F32)
     two_sided = options.rule.endswith("zero_point")
 
-    # As integers, since not every reduction of floats carries a NaN along.
+    # Compared as integers, since not every reduction of floats propagates NaN.
     def maxima(side: Array) -> Array:
         keys = _flip_negatives(lax.bitcast_convert_type(side, "int32"))
         return _group_maxima(jnp.where(jnp.isnan(side), _MAGNITUDE, keys), group, scale_shape)
 
     keys = jnp.stack([maxima(values), maxima(-values)] if two_sided else [maxima(jnp.abs(values))])
-    keys = lax.pmax(keys, across) if across else keys
+    keys = lax.pmax(keys, over) if over else keys
     found = lax.bitcast_convert_type(_flip_negatives(keys), _F32)
     return -found[1] if two_sided else None, found[0]
 
@@ -146,14 +152,16 @@ def _dynamic_scaler(
         scale = _divide(amax, 127)
     elif options.rule == "fp8_group":
         scale = _divide(jnp.maximum(amax, _F32(options.amax_floor)), _FP8_MAX)
-    else:
+    elif options.rule in ("fp8_row", "fp8_tensor"):
         floor = 1 / (_FP8_MAX * 512) if options.rule == "fp8_row" else _F32(0)
         scale = jnp.maximum(_divide(amax, _FP8_MAX), floor)
+    else:
+        raise NotImplementedError(f"the rule {options.rule} computes no scale")
     multiplier = _divide(127, amax) if options.rule == "int8_dynamic" else _divide(1, scale)
     return jnp.where(jnp.isnan(scale), _F32(np.nan), scale), multiplier, zero_point
 
 
-def _spread(per_group: Array, shape: Shape, group: Group) -> Array:
+def spread(per_group: Array, shape: Shape, group: Group) -> Array:
     """Makes one value for each group broadcast against the elements."""
     for axis in range(max(len(shape) - 2, 0), len(shape)):
         if per_group.shape[axis] not in (1, shape[axis]):
@@ -162,7 +170,7 @@ def _spread(per_group: Array, shape: Shape, group: Group) -> Array:
     return per_group
 
 
-def _to_int8(scaled: Array, zero_point: Array | None) -> Array:
+def _to_int8(scaled: Array, zero_point: Array = None) -> Array:
     steps = jnp.rint(jnp.where(jnp.isnan(scaled), 0, scaled))
     if zero_point is not None:  # in two parts that float32 holds exactly
         steps = lax.optimization_barrier(steps + (zero_point & ~0xFF).astype(_F32))
@@ -175,7 +183,7 @@ def _to_fp8_bits(scaled: Array) -> Array:
     return jnp.where(jnp.isnan(scaled), _FP8_NAN, bits)
 
 
-def _quantize(
+def quantize(
     options: QuantizeOptions,
     x: Array,
     second: Array = None,
@@ -185,29 +193,27 @@ def _quantize(
     amax_limit: Array = None,
     low: Array = None,
     high: Array = None,
-) -> tuple[Array | None, ...]:
-    values, total = produce(options, x, second, weight)
+) -> Results:
+    values, total = _produce(options, x, second, weight)
     computed: tuple[Array | None, ...] = None, None
     if scale is None:
-        low, high = measure(options, values) if high is None else (low, high)
+        low, high = _measure(options, values) if high is None else (low, high)
         scale, multiplier, zero_point = _dynamic_scaler(options, low, high, amax_limit)
         computed = scale, zero_point
     else:
         multiplier = _divide(1, scale)
 
     def each(per_group: Array) -> Array:
-        return _spread(per_group, values.shape, (options.group_rows, options.group_columns))
+        return spread(per_group, values.shape, (options.group_rows, options.group_columns))
 
     values = values.astype(_F32)
     divides = options.rule in ("int8_static", "fp8_row")
     scaled = _divide(values, each(scale)) if divides else values * each(multiplier)
-    fp8 = options.rule.startswith("fp8")
-    if fp8:
-        bits = _to_fp8_bits(scaled)
-    else:
-        bits = _to_int8(scaled, None if zero_point is None else each(zero_point))
+    dtype = SCALE_RULES[options.rule]
+    encode = {INT8: _to_int8, FP8: _to_fp8_bits}[dtype]
+    bits = encode(scaled) if zero_point is None else _to_int8(scaled, each(zero_point))
     bits = jnp.where(each(jnp.isinf(multiplier)), 0, bits)
-    return lax.bitcast_convert_type(bits, FP8 if fp8 else INT8), *computed, total
+    return lax.bitcast_convert_type(bits, dtype), *computed, total
 
 
 def _dequantize(
@@ -217,115 +223,69 @@ def _dequantize(
     if zero_point is None:
         steps = values.astype(_F32)
     else:  # the difference may pass an int32, but its magnitude fits 32 bits
-        codes, zero = values.astype("int32"), _spread(zero_point, values.shape, group)
+        codes, zero = values.astype("int32"), spread(zero_point, values.shape, group)
         distance = jnp.maximum(codes, zero) - jnp.minimum(codes, zero)
         steps = lax.bitcast_convert_type(distance, "uint32").astype(_F32)
         steps = jnp.where(codes < zero, -steps, steps)
-    return ((steps * _spread(scale, values.shape, group)).astype(options.dtype),)
+    return ((steps * spread(scale, values.shape, group)).astype(options.dtype),)
 
 
-def pick(table: Array | None, index: Array | None) -> Array:
-    """The matrix that `index` names, of a stack or of a table that goes with one."""
-    if table is None or index is None or table.ndim == 2:
-        return table
-    position = jnp.clip(index, 0, len(table) - 1).astype("int32")
-    return lax.dynamic_index_in_dim(table, position, keepdims=False)
+def _tiles(options: Any, labels: Labels, scale: Spec) -> dict[str | None, int]:
+    group = options.group_columns, options.group_rows
+    sides = zip(labels[::-1], scale.shape[::-1], group, strict=False)
+    return {label: tile for label, count, tile in sides if count != 1}
 
 
-def _minus_product(sums: Array, zero_point: Array, b_sums: Array) -> Array:
-    """`sums - zero_point * b_sums` with no int64: int32 has its low bits, and float32 the rest."""
-    low = (sums - zero_point * b_sums).astype(_F32)
-    estimate = sums.astype(_F32) - zero_point.astype(_F32) * b_sums.astype(_F32)
-    return jnp.rint((estimate - low) * 2.0**-32) * 2.0**32 + low
+def _quantize_axes(
+    operation: Operation, options: Any, inputs: Specs, results: list[Spec]
+) -> LogicalAxes:
+    labels = numbered(len(results[0].shape))
+    # Rows stay whole for a norm, which must sum in one device's order, and for gate and up that
+    # lie side by side, which would land on different devices.
+    if "weight" in inputs or (options.producer == "silu_mul" and "second" not in inputs):
+        labels = (*labels[:-1], None)
+    by_role = {Role.DATA: labels, Role.DATA_SCALE: labels, Role.PARAMETER: (None,)}
+    own = label_by_role(operation, inputs, by_role)
+    own["x"] = labels[::-1] if options.transposed else labels
+    tiles = _tiles(options, labels, inputs.get("scale") or results[1])
+    return LogicalAxes(own, [broadcast_labels(labels, result) for result in results], tiles)
 
 
-def _dot(a: Array, b: Array) -> Array:
-    if a.dtype == INT8:
-        return jnp.inner(a, b, preferred_element_type="int32")
-    # bfloat16 holds every fp8 value, and every platform sums its products in float32.
-    return jnp.inner(a.astype("bfloat16"), b.astype("bfloat16"), preferred_element_type=_F32)
+def _dequantize_axes(
+    operation: Operation, options: Any, inputs: Specs, results: list[Spec]
+) -> LogicalAxes:
+    labels = numbered(len(results[0].shape))
+    own = label_by_role(operation, inputs, {Role.DATA: labels, Role.DATA_SCALE: labels})
+    return LogicalAxes(own, [labels], _tiles(options, labels, inputs["scale"]))
 
 
-def _block_product(a: Array, a_scale: Array, b: Array, b_scale: Array) -> Array:
-    blocks = ceil_div(a.shape[-1], BLOCK)
-    total = jnp.zeros((*a.shape[:-1], len(b)), _F32)
-    if not blocks:
-        return total
-    b_scale = _spread(b_scale, (len(b), blocks), WEIGHT_BLOCK)
-    a, b = (
-        jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, blocks * BLOCK - codes.shape[-1])])
-        for codes in (a, b)
-    )
-
-    def add_block(block: Array, total: Array) -> Array:
-        codes = (lax.dynamic_slice_in_dim(x, block * BLOCK, BLOCK, -1) for x in (a, b))
-        rows, columns = (lax.dynamic_slice_in_dim(x, block, 1, -1) for x in (a_scale, b_scale))
-        return total + _dot(*codes) * (rows * lax.broadcast_to_rank(columns[:, 0], a.ndim))
-
-    return lax.fori_loop(0, blocks, add_block, total)
+def _batch(run: Run, operation: Operation, options: Any, mapped: Inputs, shared: Inputs) -> Results:
+    """Each example becomes one or more matrices of a stack, with scales of their own."""
+    by_row = operation.having(Role.DATA, Role.DATA_SCALE)
+    if any(name not in by_row for name in mapped):
+        return loop(run, operation, options, mapped, shared)
+    inputs = with_batch_axis(mapped, {name: a for name, a in shared.items() if name in by_row})
+    if operation is QUANTIZE:
+        if options.transposed:
+            inputs["x"] = inputs["x"].mT
+        options = options._replace(transposed=False, stack_axes=options.stack_axes + 1)
+    single_rows = inputs[operation.having(Role.DATA)[0]].ndim == 2
+    if single_rows:
+        inputs = {name: array[:, None] for name, array in inputs.items()}
+    results = run(operation, options, **shared | inputs)
+    return tuple(r[:, 0] if single_rows and r is not None else r for r in results)
 
 
-def add_bias(out: Array, bias: Array | None, dtype: str) -> Array:
-    """Ends a product whose scaled sums are in float32."""
-    if bias is not None:
-        out += lax.broadcast_to_rank(bias.astype(_F32), out.ndim)
-    return out.astype(dtype)
+def quantize_shard(
+    run: Run, operation: Operation, options: Any, inputs: Inputs, over: MeshAxes
+) -> Results:
+    """The devices agree on each group's range, and each then encodes its own part."""
+    values, total = _produce(options, *map(inputs.get, ("x", "second", "weight")))
+    low, high = _measure(options, values, over)
+    plain = options._replace(producer="plain", transposed=False)
+    limit = inputs.get("amax_limit")
+    return *run(operation, plain, x=values, amax_limit=limit, low=low, high=high)[:3], total
 
 
-def _scaled_matmul(
-    options: MatmulOptions,
-    a: Array,
-    a_scale: Array,
-    b: Array,
-    b_scale: Array,
-    a_zero_point: Array = None,
-    b_sums: Array = None,
-    bias: Array = None,
-    index: Array = None,
-) -> tuple[Array]:
-    b, b_scale, b_sums = (pick(table, index) for table in (b, b_scale, b_sums))
-    b = b[:, : a.shape[-1]]
-
-    def along_n(table: Array) -> Array:
-        return lax.broadcast_to_rank(table[:, 0], a.ndim)
-
-    if options.block_scaled:
-        out = _block_product(a, a_scale, b, b_scale)
-    else:
-        out = _dot(a, b)
-        if a_zero_point is not None:
-            out = _minus_product(out, a_zero_point, along_n(b_sums))
-        out = out.astype(_F32) * a_scale * along_n(b_scale)
-    return (add_bias(out, bias, options.out_dtype),)
-
-
-def _linear(options: MatmulOptions, x: Array, b: Array, **others: Array) -> tuple[Array]:
-    a, a_scale, _, _ = _quantize(activation_options(b.dtype.name, options.block_scaled), x)
-    return _scaled_matmul(options, a, a_scale, b, **others)
-
-
-def _panel_matmul(options: PanelOptions, a: Array, panels: Array, **others: Array) -> tuple[Array]:
-    """For a weight that was packed while tracing, in a program that is then lowered elsewhere."""
-    b = from_panels(panels, (options.n, a.shape[-1]))
-    if "b_scale" not in others:
-        out = jnp.inner(a.astype(_F32), pick(b, others.get("index")).astype(_F32))
-        return (add_bias(out, others.get("bias"), options.out_dtype),)
-    plain = MatmulOptions(options.out_dtype, options.block_scaled, fast_accum=False)
-    if "a_scale" in others:
-        return _scaled_matmul(plain, a, b=b, **others)
-    return _linear(plain, a, b, **others)
-
-
-def _sum_rows(options: NoOptions, values: Array, index: Array = None) -> tuple[Array]:
-    return (pick(values, index).sum(-1, "int32", keepdims=True),)
-
-
-IMPLEMENTATIONS: dict[Operation, Callable[..., tuple[Array | None, ...]]] = {
-    QUANTIZE: _quantize,
-    DEQUANTIZE: _dequantize,
-    SCALED_MATMUL: _scaled_matmul,
-    LINEAR: _linear,
-    PANEL_MATMUL: _panel_matmul,
-    SUM_ROWS: _sum_rows,
-    TRANSPOSE: lambda options, values: (values.T,),
-}
+RULES[QUANTIZE] = Rules(_quantize_axes, _batch, quantize, reduce=quantize_shard)
+RULES[DEQUANTIZE] = Rules(_dequantize_axes, _batch, _dequantize)
