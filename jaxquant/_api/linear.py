@@ -73,27 +73,13 @@ def _linear(
             raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
         return float_linear(x, w, bias, out_dtype, index)
     weight = as_weight("w", w)
-    if isinstance(x, Quantized):
-        _refuse_options("x is already Quantized", as_quantize)
-        return _multiply_codes(x, weight, bias, out_dtype, fast_accum, index)
-    return _quantize_and_multiply(x, weight, bias, out_dtype, fast_accum, index, as_quantize)
-
-
-def _multiply_codes(
-    x: Quantized,
-    weight: Weight,
-    bias: Array | None,
-    out_dtype: DTypeLike | None,
-    fast_accum: bool,
-    index: Array | int | None,
-) -> Array:
-    out_dtype = "bfloat16" if out_dtype is None else out_dtype
+    if not isinstance(x, Quantized):
+        return _quantize_and_multiply(x, weight, bias, out_dtype, fast_accum, index, as_quantize)
+    _refuse_options("x is already Quantized", as_quantize)
     check_quantized("x", x)
     framework = framework_of("x", x.values, bias=bias)
-    fixed_bias = framework.stop_gradient(bias)
-    out = multiply(
-        "x", x, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
-    )
+    out_dtype = "bfloat16" if out_dtype is None else out_dtype
+    out = multiply("x", x, weight, framework.stop_gradient(bias), out_dtype, fast_accum, index)
     frozen = FrozenWeight(weight.values, weight.scale, None, False, weight.layout)  # not read
     return framework.straight_through(out, None, bias, frozen)
 
@@ -121,9 +107,7 @@ def _quantize_and_multiply(
         request = prepare(Producer(fixed_x), weight.dtype, **as_quantize)
         is_block_scaled("x", tuple(x.shape), request.group, weight)  # refuses before any launch
         a, _ = request.run()
-        out = multiply(
-            "x", a, weight, fixed_bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index
-        )
+        out = multiply("x", a, weight, fixed_bias, out_dtype, fast_accum, index)
     else:
         inputs = {"b_scale": weight.scale, "bias": fixed_bias, "index": index}
         options = MatmulOptions(out_dtype, block_scaled, fast_accum)

@@ -29,7 +29,6 @@ def multiply(
     a: Quantized,
     b: Weight,
     bias: Array | None = None,
-    *,
     out_dtype: DTypeLike = "bfloat16",
     fast_accum: bool = False,
     index: Array | int | None = None,
@@ -90,8 +89,5 @@ def scaled_matmul(
     return run_product(_scaled_matmul, a, b, bias, out_dtype, fast_accum, index)
 
 
-def _scaled_matmul(
-    a: Quantized, b: Any, bias: Array | None, out_dtype: DTypeLike, fast_accum: bool, index: Any
-) -> Array:
-    weight = as_weight("b", b)
-    return multiply("a", a, weight, bias, out_dtype=out_dtype, fast_accum=fast_accum, index=index)
+def _scaled_matmul(a: Quantized, b: Any, *others: Any) -> Array:
+    return multiply("a", a, as_weight("b", b), *others)

@@ -20,6 +20,6 @@ def run_product(function: Callable[..., Array], a: Any, *others: Any) -> Array:
 
 @functools.cache
 def _replayer() -> Callable[..., Array]:
-    from jaxquant._torch.replay import run_or_replay
+    from jaxquant._api.torch_replay import run_or_replay
 
     return run_or_replay

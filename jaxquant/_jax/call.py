@@ -13,6 +13,20 @@ Results: TypeAlias = tuple[Array | None, ...]
 Run: TypeAlias = Callable[..., Results]  # takes an operation, its options, and inputs by name
 
 
+class Runner(NamedTuple):
+    """An operation with its options, ready to be called with inputs."""
+
+    run: Run
+    operation: Operation
+    options: Any
+
+    def __call__(self, **inputs: Array | None) -> Results:
+        return self.run(self.operation, self.options, **inputs)
+
+    def with_options(self, **changes: Any) -> "Runner":
+        return self._replace(options=self.options._replace(**changes))
+
+
 class Call(NamedTuple):
     operation: Operation
     options: Any
@@ -43,9 +57,7 @@ class Call(NamedTuple):
 
     def outputs(self, arrays: Sequence[Any]) -> Outputs:
         """The outputs of one example."""
-        return self.operation.rule(
-            self.options, *map(self.specs(arrays).get, self.operation.inputs)
-        )
+        return self.operation.rule(self.options, **self.specs(arrays))
 
     def for_each_example(self, function: Callable[..., Results]) -> Callable[..., list[Array]]:
         """Turns a function of one example's inputs, by name, into one of the primitive's arrays."""

@@ -15,7 +15,7 @@ from jax.interpreters import batching, mlir
 
 from jaxquant import _core
 from jaxquant._basics.types import Array
-from jaxquant._jax.call import Call, Inputs, Results, as_call, present, with_absent
+from jaxquant._jax.call import Call, Inputs, Results, Runner, as_call, present, with_absent
 from jaxquant._jax.rules.common import RULES
 from jaxquant._ops.framework import NO_CUDA_MESSAGE
 from jaxquant._ops.operation import OPERATIONS, Operation, Spec
@@ -47,8 +47,8 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
             shared[name] = array
         else:
             batched[name] = jnp.moveaxis(array, axis, 0)
-    rule = RULES[call.operation].batch
-    results = present(rule(run_kernel, call.operation, call.options, batched, shared))
+    runner = Runner(run_kernel, call.operation, call.options)
+    results = present(RULES[call.operation].batch(runner, batched, shared))
     return results, [0] * len(results)
 
 

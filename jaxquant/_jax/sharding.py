@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxquant._basics.types import Array
 from jaxquant._jax import private
 from jaxquant._jax.axes import AxisSpec, LogicalAxes, MeshAxes, axis_spec, map_to_mesh, numbered
-from jaxquant._jax.call import Call, Run, present
+from jaxquant._jax.call import Call, Run, Runner, present
 from jaxquant._jax.kernels import TARGETS
 from jaxquant._jax.rules.common import RULES
 from jaxquant._jax.shards import run_shard
@@ -43,7 +43,7 @@ def _of_several_devices(mesh_axes: Iterable[Any], mesh: Any) -> MeshAxes:
 def _logical_axes(call: Call, arrays: Sequence[Any]) -> LogicalAxes:
     """The operation's own axes, behind one for each `vmap`."""
     results = present(call.outputs(arrays).results)
-    axes = RULES[call.operation].axes(call.operation, call.options, call.specs(arrays), results)
+    axes = RULES[call.operation].axes(call, call.specs(arrays), results)
     batch = tuple(f"v{level}" for level in range(len(call.mapped)))
     inputs = {
         name: (*(batch[level] for level in call.levels(name)), *axes.inputs[name])
@@ -97,8 +97,9 @@ def _partition(
         fsdp = _fsdp_axes(given[slot], inputs[slot], shapes[slot], mesh)
         inputs[slot] = (*leading, n + fsdp[0], k + fsdp[1])
 
+    runner = Runner(run, call.operation, call.options)
     return Partition(
-        call.for_each_example(functools.partial(run_shard, run, call, reduced, fsdp)),
+        call.for_each_example(functools.partial(run_shard, runner, reduced, fsdp)),
         [_partition_spec(spec) for spec in inputs],
         [_partition_spec(axis_spec(labels, axis_map)) for labels in axes.results],
     )

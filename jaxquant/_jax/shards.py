@@ -4,7 +4,7 @@ from jax import lax
 
 from jaxquant._basics.types import Array
 from jaxquant._jax.axes import AxisSpec, MeshAxes
-from jaxquant._jax.call import Call, Inputs, Results, Run
+from jaxquant._jax.call import Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, pick
 from jaxquant._ops.operation import Operation, Role
 
@@ -22,7 +22,7 @@ def _gather_weight(operation: Operation, inputs: Inputs, fsdp: AxisSpec) -> Inpu
     return inputs | {weight: lax.bitcast_convert_type(codes, inputs[weight].dtype)}
 
 
-def run_shard(run: Run, call: Call, reduced: MeshAxes, fsdp: AxisSpec, **inputs: Array) -> Results:
+def run_shard(op: Runner, reduced: MeshAxes, fsdp: AxisSpec, **inputs: Array) -> Results:
     """Runs one example.
 
     Args:
@@ -30,9 +30,9 @@ def run_shard(run: Run, call: Call, reduced: MeshAxes, fsdp: AxisSpec, **inputs:
         fsdp: for the weight's N and K, the mesh axes to all-gather it over before the product.
     """
     if any(fsdp):
-        inputs = _gather_weight(call.operation, inputs, fsdp)
+        inputs = _gather_weight(op.operation, inputs, fsdp)
     if not reduced:
-        return run(call.operation, call.options, **inputs)
-    if (reduce := RULES[call.operation].reduce) is None:
-        raise NotImplementedError(f"{call.operation.name} has no rule for a sharded reduction")
-    return reduce(run, call.operation, call.options, inputs, reduced)
+        return op(**inputs)
+    if (reduce := RULES[op.operation].reduce) is None:
+        raise NotImplementedError(f"{op.operation.name} has no rule for a sharded reduction")
+    return reduce(op, inputs, reduced)

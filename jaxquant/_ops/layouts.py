@@ -41,17 +41,8 @@ def to_panels(weight: Array, pad: Callable[[Array, Shape], Array]) -> Array:
     return interleaved.reshape(*stack, panels, runs, width)
 
 
-def _rule(
-    options: PanelOptions,
-    a: Spec,
-    a_scale: Spec | None,
-    a_zero_point: Spec | None,
-    panels: Spec,
-    b_scale: Spec | None,
-    b_sums: Spec | None,
-    bias: Spec | None,
-    index: Spec | None,
-) -> Outputs:
+def _rule(options: PanelOptions, a: Spec, panels: Spec, **others: Spec) -> Outputs:
+    a_scale, b_scale, bias = map(others.get, ("a_scale", "b_scale", "bias"))
     check_matrix("a", a, FLOATS if a_scale is None else CODES)
     check_shape("bias", bias, (options.n,), FLOATS)
     out = Spec((*a.shape[:-1], options.n), options.out_dtype)

@@ -55,27 +55,15 @@ def _product(options: MatmulOptions, a: Spec, b: Spec, bias: Spec | None) -> Spe
     return Spec((*a.shape[:-1], b.shape[-2]), options.out_dtype)
 
 
-def _scaled_matmul_rule(
-    options: MatmulOptions,
-    a: Spec,
-    a_scale: Spec,
-    a_zero_point: Spec | None,
-    b: Spec,
-    b_scale: Spec,
-    b_sums: Spec | None,
-    bias: Spec | None,
-    index: Spec | None,
-) -> Outputs:
+def _scaled_matmul_rule(options: MatmulOptions, a: Spec, b: Spec, **others: Spec) -> Outputs:
     check_matrix("a", a, CODES)
-    out = _product(options, a, b, bias)
+    out = _product(options, a, b, others.get("bias"))
     return Outputs((out,), (_aligned_copy(a.shape, a.dtype), _aligned_copy(b.shape[-2:], b.dtype)))
 
 
-def _linear_rule(
-    options: MatmulOptions, x: Spec, b: Spec, b_scale: Spec, bias: Spec | None, index: Spec | None
-) -> Outputs:
+def _linear_rule(options: MatmulOptions, x: Spec, b: Spec, **others: Spec) -> Outputs:
     check_matrix("x", x, FLOATS)
-    out = _product(options, x, b, bias)
+    out = _product(options, x, b, others.get("bias"))
     codes = Spec((*x.shape[:-1], aligned_depth(x.shape[-1])), b.dtype)
     scale = activation_scale(x, options.block_scaled)
     return Outputs((out,), (codes, scale, _aligned_copy(b.shape[-2:], b.dtype)))

@@ -53,8 +53,8 @@ class Input(NamedTuple):
 class Operation:
     """An operation. Making a native one registers it in `OPERATIONS`.
 
-    `rule(options, *inputs)` checks a call's `Spec`s and returns its `Outputs`. It is JAX's
-    abstract evaluation, torch's fake implementation and the argument check.
+    `rule(options, **inputs)` checks the `Spec`s of the inputs that a call has, and returns its
+    `Outputs`. It is JAX's abstract evaluation, torch's fake implementation and the argument check.
     """
 
     name: str

@@ -64,39 +64,29 @@ def codes_shape(producer: str, transposed: bool, x: Spec, second: Spec | None) -
     return x.shape
 
 
-def _quantize_rule(
-    options: QuantizeOptions,
-    x: Spec,
-    second: Spec | None,
-    weight: Spec | None,
-    scale: Spec | None,
-    zero_point: Spec | None,
-    amax_limit: Spec | None,
-    low: Spec | None,
-    high: Spec | None,
-) -> Outputs:
+def _quantize_rule(options: QuantizeOptions, x: Spec, **others: Spec) -> Outputs:
     if options.producer not in PRODUCERS or options.rule not in SCALE_RULES:
         raise ValueError(f"unknown producer or rule: {options.producer}, {options.rule}")
-    shape = codes_shape(options.producer, options.transposed, x, second)
+    shape = codes_shape(options.producer, options.transposed, x, others.get("second"))
     group = options.group_rows, options.group_columns
-    check_shape("weight", weight, shape[-1:], FLOATS)
+    check_shape("weight", others.get("weight"), shape[-1:], FLOATS)
     codes = Spec(shape, SCALE_RULES[options.rule])
     total = x if options.producer == "add_rms_norm" else None
-    if scale is not None:
+    if scale := others.get("scale"):
         check_scale_shape("scale", scale.shape, shape, group)
-        check_shape("zero_point", zero_point, scale.shape, ["int32"])
+        check_shape("zero_point", others.get("zero_point"), scale.shape, ["int32"])
         return Outputs((codes, None, None, total))
 
     scale_shape = dynamic_scale_shape(shape, group, options.stack_axes)
-    check_shape("amax_limit", amax_limit, (), ["float32"])
-    check_shape("low", low, scale_shape, ["float32"])
-    check_shape("high", high, scale_shape, ["float32"])
+    check_shape("amax_limit", others.get("amax_limit"), (), ["float32"])
+    check_shape("low", others.get("low"), scale_shape, ["float32"])
+    check_shape("high", others.get("high"), scale_shape, ["float32"])
     zero_point = Spec(scale_shape, "int32") if options.rule.endswith("zero_point") else None
     return Outputs((codes, Spec(scale_shape, "float32"), zero_point, total))
 
 
 def _dequantize_rule(
-    options: DequantizeOptions, values: Spec, scale: Spec, zero_point: Spec | None
+    options: DequantizeOptions, values: Spec, scale: Spec, zero_point: Spec | None = None
 ) -> Outputs:
     check_matrix("values", values, CODES)
     group = options.group_rows, options.group_columns

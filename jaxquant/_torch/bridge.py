@@ -25,8 +25,8 @@ RECORDED: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("
 
 
 def apply_rule(operation: Operation, options: Any, inputs: Tensors) -> Outputs:
-    specs = [None if t is None else spec_of(t) for t in inputs]
-    return operation.rule(options, *specs)
+    named = zip(operation.inputs, inputs, strict=True)
+    return operation.rule(options, **{name: spec_of(t) for name, t in named if t is not None})
 
 
 def allocate(specs: Iterable[Spec | None], like: torch.Tensor) -> list[torch.Tensor | None]:

@@ -1,51 +1,39 @@
 """Matches layers against the names, `re:` patterns and classes that a config lists."""
 
-import contextlib
+import math
 import re
-import signal
-import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxquant._basics.extras import require
 from jaxquant.checkpoint._source import CheckpointError
 
 LINEAR = "Linear"
-MOST_SECONDS = 2.0  # of processor time, for one layer's name
+MOST_SECONDS = 2.0  # for one layer's name
+_MOST_COPIES = 10**4
 
 
-def compile_pattern(target: str) -> re.Pattern[str] | None:
+def _copies(pattern: str) -> int:
+    """Bounds how often `regex` copies a part as it unrolls repeats, which it cannot time out."""
+    repeats = re.findall(r"(\)?)(?:\+|\{(\d+))", "".join(pattern.split()))
+    counts = [(bool(of_group), int(least or 1) + 1) for of_group, least in repeats]
+    nested = math.prod(count for of_group, count in counts if of_group)
+    return nested * max([1, *(count for of_group, count in counts if not of_group)])
+
+
+def compile_pattern(target: str) -> Any:
     """Raises `ValueError` for a bad pattern, and returns `None` for a name or a class."""
     if not target.startswith("re:"):
         return None
+    regex = require("regex", "models")  # unlike `re`, it can time out
+    if _copies(target) > _MOST_COPIES:
+        raise ValueError("its repeats are too many, or nested too deeply")
     try:
-        return re.compile(target.removeprefix("re:"))
-    except (re.error, OverflowError, RecursionError) as error:
+        return regex.compile(target.removeprefix("re:"))
+    except (regex.error, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from error
-
-
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """Only a signal can stop `re`, and only in the main thread. Another user of it comes first."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGVTALRM) is not signal.SIG_DFL:
-        yield
-        return
-
-    start = time.thread_time()
-
-    def check(*_: Any) -> None:
-        if time.thread_time() - start > MOST_SECONDS:  # the timer counts other threads too
-            raise TimeoutError
-
-    signal.signal(signal.SIGVTALRM, check)
-    try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS, MOST_SECONDS)
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
 
 
 class Matcher:
@@ -59,18 +47,12 @@ class Matcher:
         """The target of a linear layer. A name comes before a pattern, and that before a class."""
         if layer in self._names:
             return layer
-        return self._find_pattern(layer) or (LINEAR if LINEAR in self._names else None)
-
-    def _find_pattern(self, layer: str) -> str | None:
-        if not self._patterns:
-            return None
-        target = ""
-        try:
-            with _time_limit():
-                for target, pattern in self._patterns.items():
-                    if pattern.match(layer):
-                        return target
-        except TimeoutError:
-            cause = f"the pattern {target!r} takes too long to match against {layer}"
-            raise CheckpointError(self._config_path, cause) from None
-        return None
+        deadline = time.process_time() + MOST_SECONDS
+        for target, pattern in self._patterns.items():
+            try:
+                if pattern.match(layer, timeout=max(deadline - time.process_time(), 0)):
+                    return target
+            except TimeoutError:
+                cause = f"the pattern {target!r} takes too long to match against {layer}"
+                raise CheckpointError(self._config_path, cause) from None
+        return LINEAR if LINEAR in self._names else None

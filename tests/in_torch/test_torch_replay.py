@@ -17,7 +17,8 @@ pytestmark = pytest.mark.only("torch")
 @pytest.fixture
 def checked(monkeypatch):
     """Counts the launches that took the usual path, starting with nothing to replay."""
-    from jaxquant._torch import bridge, replay
+    from jaxquant._api import torch_replay as replay
+    from jaxquant._torch import bridge
 
     launches, launch = [], bridge.launch
     monkeypatch.setattr(replay, "_REPLAYS", {})

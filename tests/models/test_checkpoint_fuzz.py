@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import numpy as np
@@ -122,6 +122,9 @@ def test_damaged_bytes(dice, name, tmp_path):
     fuzz(dice, 60, check)
 
 
+BACKTRACKING = json.dumps(r"re:(.|..|...)*(.|..)*(.*)*\1\2[!?]")
+
+
 def save_with_ignore(folder, text):
     tiny = VARIANTS["int8"]().compress(ignore=["HERE"])
     path = tiny.save(folder) / "config.json"
@@ -137,7 +140,9 @@ def save_with_ignore(folder, text):
         pytest.param('"re:a{99999999999}"', "bad pattern", id="large_count"),
         pytest.param(f'"re:{"(" * 5000}{")" * 5000}"', "bad pattern", id="deep_pattern"),
         pytest.param('"re:(?a)(?u)"', "bad pattern", id="flags"),
-        pytest.param('"re:(.*)*(.*)*!"', "takes too long", id="backtracking"),
+        pytest.param('"re:(a{9999}){9999}"', "bad pattern", id="unrolled_counts"),
+        pytest.param(f'"re:{"(" * 40}a{")+" * 40}"', "bad pattern", id="unrolled_groups"),
+        pytest.param(BACKTRACKING, "takes too long", id="backtracking"),
     ],
 )
 def test_hostile_text(text, cause, tmp_path, monkeypatch):
@@ -156,12 +161,13 @@ def test_no_depth_of_nesting_escapes_the_check(tmp_path):
         assert refusal(tmp_path).startswith(f"{path}: ")
 
 
-def test_patterns_match_outside_the_main_thread(tmp_path):
-    folder, loaded = VARIANTS["mixed"]().save(tmp_path), []
-    thread = threading.Thread(target=lambda: loaded.append(checkpoint.load(folder)))
-    thread.start()
-    thread.join()
-    assert loaded[0].activations.keys() == checkpoint.load(folder).activations.keys()
+def test_patterns_time_out_outside_the_main_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr(_patterns, "MOST_SECONDS", 0.05)
+    with ThreadPoolExecutor() as pool:
+        assert (
+            "takes too long"
+            in pool.submit(refusal, save_with_ignore(tmp_path, BACKTRACKING)).result()
+        )
 
 
 def test_a_long_list_of_names_is_not_searched_for_each_layer(tmp_path):

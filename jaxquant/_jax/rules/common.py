@@ -1,27 +1,27 @@
 """What an operation's rules consist of, and the pieces that several of them use."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._basics.types import Array
 from jaxquant._jax.axes import LogicalAxes, MeshAxes, Specs
-from jaxquant._jax.call import Call, Inputs, Results, Run
+from jaxquant._jax.call import Call, Inputs, Results, Run, Runner
 from jaxquant._ops.operation import Operation, Role, Spec
 
 
 class Rules(NamedTuple):
     # Names the axes of one example's inputs and results.
-    axes: Callable[[Operation, Any, Specs, list[Spec]], LogicalAxes]
+    axes: Callable[[Call, Specs, list[Spec]], LogicalAxes]
     # Runs a batch, as more rows of one call if it can. It gets the inputs that are mapped, with the
     # batch in front, and those that all examples share.
-    batch: Callable[[Run, Operation, Any, Inputs, Inputs], Results]
+    batch: Callable[[Runner, Inputs, Inputs], Results]
     # The operation in plain jax.numpy, for platforms with no kernels: (options, **inputs).
     reference: Callable[..., Results] | None
     # What a device does when these mesh axes shard an axis that some result lacks.
-    reduce: Callable[[Run, Operation, Any, Inputs, MeshAxes], Results] | None = None
+    reduce: Callable[[Runner, Inputs, MeshAxes], Results] | None = None
     # Whether a weight that arrives in smaller shards than the call needs is all-gathered (FSDP).
     gathers_weight: bool = False
     # For an operation that is not native: its lowering on one device of a platform.
@@ -44,18 +44,16 @@ def with_batch_axis(mapped: Inputs, shared: Inputs) -> Inputs:
     return mapped | {name: lax.broadcast(array, (size,)) for name, array in shared.items()}
 
 
-def loop(run: Run, operation: Operation, options: Any, mapped: Inputs, shared: Inputs) -> Results:
-    results: Results = lax.map(lambda own: run(operation, options, **own, **shared), mapped)
+def loop(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
+    results: Results = lax.map(lambda own: op(**own, **shared), mapped)
     return results
 
 
-def loop_over_stack(
-    run: Run, operation: Operation, options: Any, mapped: Inputs, shared: Inputs, rank: int = 2
-) -> Results:
+def loop_over_stack(op: Runner, mapped: Inputs, shared: Inputs, rank: int = 2) -> Results:
     """Reads each example's weight in place, from one stack of all. A weight has `rank` axes."""
-    (name,), (index,) = operation.having(Role.WEIGHT), operation.having(Role.INDEX)
+    (name,), (index,) = op.operation.having(Role.WEIGHT), op.operation.having(Role.INDEX)
     if name not in mapped or mapped[name].shape[0] == 0:  # an empty stack would be refused
-        return loop(run, operation, options, mapped, shared)
+        return loop(op, mapped, shared)
     mapped, shared = dict(mapped), dict(shared)
     weights = mapped.pop(name)
     size, layers = weights.shape[0], weights.shape[1] if weights.ndim == rank + 2 else 1
@@ -63,10 +61,10 @@ def loop_over_stack(
     mapped[index] = jnp.arange(size, dtype="int32") * layers + layer
     shared[name] = lax.collapse(weights, 0, -rank)
 
-    for table in operation.having(Role.WEIGHT_SCALE, Role.WEIGHT_SUMS):
+    for table in op.operation.having(Role.WEIGHT_SCALE, Role.WEIGHT_SUMS):
         if table in mapped or table in shared:
             own = mapped.pop(table) if table in mapped else shared[table][None]
             own = own[:, None] if own.ndim == 3 else own
             own = jnp.broadcast_to(own, (size, layers, *own.shape[2:]))
             shared[table] = lax.collapse(own, 0, 2)
-    return loop(run, operation, options, mapped, shared)
+    return loop(op, mapped, shared)

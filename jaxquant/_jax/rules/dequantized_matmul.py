@@ -5,7 +5,7 @@ As one operation, it leaves a backward pass holding the codes and not the dequan
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -28,13 +28,13 @@ class Options(NamedTuple):
     backward: bool = False  # from [..., N] to [..., K]
 
 
-def _rule(options: Options, x: Spec, b: Spec, b_scale: Spec, index: Spec | None) -> Outputs:
+def _rule(options: Options, x: Spec, b: Spec, **others: Spec) -> Outputs:
     width = b.shape[-1] - options.padding if options.backward else b.shape[-2]
     return Outputs((Spec((*x.shape[:-1], width), options.out_dtype),))
 
 
-def _axes(operation: Operation, options: Any, inputs: Specs, results: list[Spec]) -> LogicalAxes:
-    return product_axes(operation, options, inputs, options.padding != 0, options.backward)
+def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
+    return product_axes(call, inputs, call.options.padding != 0, call.options.backward)
 
 
 def _after(x: Array, b_scale: Array, platform: str | None) -> tuple[Array, Array]:

@@ -1,26 +1,25 @@
 """The rules of the product with a weight in the CPU's panels."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 
 from jaxquant._basics.types import Array
 from jaxquant._jax.axes import LogicalAxes, Specs, label_by_role, numbered
-from jaxquant._jax.call import Results
+from jaxquant._jax.call import Call, Results
 from jaxquant._jax.rules.common import RULES, Rules, pick
 from jaxquant._jax.rules.matmul import add_bias, batch_product, linear, scaled_matmul
 from jaxquant._ops.layouts import PANEL_MATMUL, Layout, PanelOptions
 from jaxquant._ops.matmul import MatmulOptions
-from jaxquant._ops.operation import Operation, Role, Spec
+from jaxquant._ops.operation import Role, Spec
 
 
-def _axes(operation: Operation, options: Any, inputs: Specs, results: list[Spec]) -> LogicalAxes:
+def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
     """Only the rows of `a` can be sharded."""
     rows = (*numbered(len(results[0].shape) - 1), None)
     whole = Role.WEIGHT, Role.WEIGHT_SCALE, Role.WEIGHT_SUMS, Role.BIAS, Role.INDEX
     labels = {Role.DATA: rows, Role.DATA_SCALE: rows, **dict.fromkeys(whole, (None,) * 4)}
-    return LogicalAxes(label_by_role(operation, inputs, labels), [rows], {})
+    return LogicalAxes(label_by_role(call.operation, inputs, labels), [rows], {})
 
 
 def _reference(options: PanelOptions, a: Array, panels: Array, **others: Array) -> Results:

@@ -1,28 +1,24 @@
 """The rules of the 8-bit products."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._basics.groups import BLOCK, WEIGHT_BLOCK
 from jaxquant._basics.types import CODES, INT8, Array, ceil_div, check_dtype
 from jaxquant._jax.axes import LogicalAxes, MeshAxes, Specs, label_by_role, numbered
-from jaxquant._jax.call import Inputs, Results, Run
+from jaxquant._jax.call import Call, Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, Rules, loop_over_stack, pick, with_batch_axis
 from jaxquant._jax.rules.quantize import quantize, quantize_shard, spread
 from jaxquant._ops.matmul import LINEAR, SCALED_MATMUL, MatmulOptions, activation_options
-from jaxquant._ops.operation import Operation, Role, Spec
+from jaxquant._ops.operation import Role, Spec
 from jaxquant._ops.quantize import QUANTIZE
 
 _F32 = jnp.float32
 
 
-def product_axes(
-    operation: Operation, options: Any, inputs: Specs, padded: bool, backward: bool = False
-) -> LogicalAxes:
+def product_axes(call: Call, inputs: Specs, padded: bool, backward: bool = False) -> LogicalAxes:
     """`backward` is for a product from `[..., N]` to `[..., K]`."""
-    rows = numbered(len(inputs[operation.having(Role.DATA)[0]].shape) - 1)
+    rows = numbered(len(inputs[call.operation.having(Role.DATA)[0]].shape) - 1)
     k = None if padded else "k"  # the shards of a padded weight would not match the data's
     inner, outer = ("n", k) if backward else (k, "n")
     labels = {
@@ -32,36 +28,32 @@ def product_axes(
         Role.INDEX: (),
     }
     tiles: dict[str | None, int] = {}
-    if options.block_scaled:
+    if call.options.block_scaled:
         tiles = {"k": BLOCK, "n": BLOCK if inputs["b_scale"].shape[-2] != 1 else 1}
-    return LogicalAxes(label_by_role(operation, inputs, labels), [(*rows, outer)], tiles)
+    return LogicalAxes(label_by_role(call.operation, inputs, labels), [(*rows, outer)], tiles)
 
 
-def _axes(operation: Operation, options: Any, inputs: Specs, results: list[Spec]) -> LogicalAxes:
-    data, weight = (inputs[name] for name in operation.having(Role.DATA, Role.WEIGHT))
-    return product_axes(operation, options, inputs, padded=data.shape[-1] != weight.shape[-1])
+def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
+    data, weight = (inputs[name] for name in call.operation.having(Role.DATA, Role.WEIGHT))
+    return product_axes(call, inputs, padded=data.shape[-1] != weight.shape[-1])
 
 
-def batch_product(
-    run: Run, operation: Operation, options: Any, mapped: Inputs, shared: Inputs, rank: int = 2
-) -> Results:
-    by_row = operation.having(Role.DATA, Role.DATA_SCALE)
+def batch_product(op: Runner, mapped: Inputs, shared: Inputs, rank: int = 2) -> Results:
+    by_row = op.operation.having(Role.DATA, Role.DATA_SCALE)
     if any(name not in by_row for name in mapped):
-        return loop_over_stack(run, operation, options, mapped, shared, rank)
+        return loop_over_stack(op, mapped, shared, rank)
     rows = with_batch_axis(mapped, {name: a for name, a in shared.items() if name in by_row})
-    leading = rows[operation.having(Role.DATA)[0]].shape[:-1]
+    leading = rows[op.operation.having(Role.DATA)[0]].shape[:-1]
     rows = {name: jnp.broadcast_to(a, (*leading, a.shape[-1])) for name, a in rows.items()}
-    return run(operation, options, **shared | rows)
+    return op(**shared | rows)
 
 
-def sum_partial_products(
-    run: Run, operation: Operation, options: Any, inputs: Inputs, over: MeshAxes
-) -> Results:
+def sum_partial_products(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
     """Each device multiplies its part of K. An input's role says on which side of the sum it is."""
     before: Inputs = {}
     bias = None
     for name, array in inputs.items():
-        match operation.inputs[name].role:
+        match op.operation.inputs[name].role:
             case Role.DATA | Role.DATA_SCALE | Role.WEIGHT | Role.WEIGHT_SCALE | Role.INDEX:
                 before[name] = array
             case Role.WEIGHT_SUMS:
@@ -70,19 +62,19 @@ def sum_partial_products(
                 bias = array if bias is None else bias.astype("float32") + array
             case role:
                 raise NotImplementedError(f"a sum over devices has no place for {name}, a {role}")
-    (partial,) = run(operation, options._replace(out_dtype="float32"), **before)
-    return (add_bias(lax.psum(partial, over), bias, options.out_dtype),)
+    (partial,) = op.with_options(out_dtype="float32")(**before)
+    return (add_bias(lax.psum(partial, over), bias, op.options.out_dtype),)
 
 
-def _linear_shard(
-    run: Run, operation: Operation, options: Any, inputs: Inputs, over: MeshAxes
-) -> Results:
-    if options.block_scaled:  # no group spans two devices
-        return sum_partial_products(run, operation, options, inputs, over)
+def _linear_shard(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
+    if op.options.block_scaled:  # no group spans two devices
+        return sum_partial_products(op, inputs, over)
     quantizer = activation_options(inputs["b"].dtype.name, block_scaled=False)
-    a, a_scale, *_ = quantize_shard(run, QUANTIZE, quantizer, {"x": inputs.pop("x")}, over)
+    a, a_scale, *_ = quantize_shard(
+        Runner(op.run, QUANTIZE, quantizer), {"x": inputs.pop("x")}, over
+    )
     inputs |= {"a": a, "a_scale": a_scale}
-    return sum_partial_products(run, SCALED_MATMUL, options, inputs, over)
+    return sum_partial_products(op._replace(operation=SCALED_MATMUL), inputs, over)
 
 
 def _minus_product(sums: Array, zero_point: Array, b_sums: Array) -> Array:

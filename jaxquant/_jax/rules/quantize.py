@@ -18,9 +18,9 @@ from jaxquant._jax.axes import (
     label_by_role,
     numbered,
 )
-from jaxquant._jax.call import Inputs, Results, Run
+from jaxquant._jax.call import Call, Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, Rules, loop, with_batch_axis
-from jaxquant._ops.operation import Operation, Role, Spec
+from jaxquant._ops.operation import Role, Spec
 from jaxquant._ops.quantize import (
     DEQUANTIZE,
     QUANTIZE,
@@ -236,55 +236,49 @@ def _tiles(options: Any, labels: Labels, scale: Spec) -> dict[str | None, int]:
     return {label: tile for label, count, tile in sides if count != 1}
 
 
-def _quantize_axes(
-    operation: Operation, options: Any, inputs: Specs, results: list[Spec]
-) -> LogicalAxes:
+def _quantize_axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
     labels = numbered(len(results[0].shape))
     # Rows stay whole for a norm, which must sum in one device's order, and for gate and up that
     # lie side by side, which would land on different devices.
-    if "weight" in inputs or (options.producer == "silu_mul" and "second" not in inputs):
+    if "weight" in inputs or (call.options.producer == "silu_mul" and "second" not in inputs):
         labels = (*labels[:-1], None)
     by_role = {Role.DATA: labels, Role.DATA_SCALE: labels, Role.PARAMETER: (None,)}
-    own = label_by_role(operation, inputs, by_role)
-    own["x"] = labels[::-1] if options.transposed else labels
-    tiles = _tiles(options, labels, inputs.get("scale") or results[1])
+    own = label_by_role(call.operation, inputs, by_role)
+    own["x"] = labels[::-1] if call.options.transposed else labels
+    tiles = _tiles(call.options, labels, inputs.get("scale") or results[1])
     return LogicalAxes(own, [broadcast_labels(labels, result) for result in results], tiles)
 
 
-def _dequantize_axes(
-    operation: Operation, options: Any, inputs: Specs, results: list[Spec]
-) -> LogicalAxes:
+def _dequantize_axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
     labels = numbered(len(results[0].shape))
-    own = label_by_role(operation, inputs, {Role.DATA: labels, Role.DATA_SCALE: labels})
-    return LogicalAxes(own, [labels], _tiles(options, labels, inputs["scale"]))
+    own = label_by_role(call.operation, inputs, {Role.DATA: labels, Role.DATA_SCALE: labels})
+    return LogicalAxes(own, [labels], _tiles(call.options, labels, inputs["scale"]))
 
 
-def _batch(run: Run, operation: Operation, options: Any, mapped: Inputs, shared: Inputs) -> Results:
+def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     """Each example becomes one or more matrices of a stack, with scales of their own."""
-    by_row = operation.having(Role.DATA, Role.DATA_SCALE)
+    by_row = op.operation.having(Role.DATA, Role.DATA_SCALE)
     if any(name not in by_row for name in mapped):
-        return loop(run, operation, options, mapped, shared)
+        return loop(op, mapped, shared)
     inputs = with_batch_axis(mapped, {name: a for name, a in shared.items() if name in by_row})
-    if operation is QUANTIZE:
-        if options.transposed:
+    if op.operation is QUANTIZE:
+        if op.options.transposed:
             inputs["x"] = inputs["x"].mT
-        options = options._replace(transposed=False, stack_axes=options.stack_axes + 1)
-    single_rows = inputs[operation.having(Role.DATA)[0]].ndim == 2
+        op = op.with_options(transposed=False, stack_axes=op.options.stack_axes + 1)
+    single_rows = inputs[op.operation.having(Role.DATA)[0]].ndim == 2
     if single_rows:
         inputs = {name: array[:, None] for name, array in inputs.items()}
-    results = run(operation, options, **shared | inputs)
+    results = op(**shared | inputs)
     return tuple(r[:, 0] if single_rows and r is not None else r for r in results)
 
 
-def quantize_shard(
-    run: Run, operation: Operation, options: Any, inputs: Inputs, over: MeshAxes
-) -> Results:
+def quantize_shard(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
     """The devices agree on each group's range, and each then encodes its own part."""
-    values, total = _produce(options, *map(inputs.get, ("x", "second", "weight")))
-    low, high = _measure(options, values, over)
-    plain = options._replace(producer="plain", transposed=False)
+    values, total = _produce(op.options, *map(inputs.get, ("x", "second", "weight")))
+    low, high = _measure(op.options, values, over)
+    plain = op.with_options(producer="plain", transposed=False)
     limit = inputs.get("amax_limit")
-    return *run(operation, plain, x=values, amax_limit=limit, low=low, high=high)[:3], total
+    return *plain(x=values, amax_limit=limit, low=low, high=high)[:3], total
 
 
 RULES[QUANTIZE] = Rules(_quantize_axes, _batch, quantize, reduce=quantize_shard)

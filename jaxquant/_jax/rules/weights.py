@@ -6,27 +6,27 @@ from jax import lax
 
 from jaxquant._basics.types import Array
 from jaxquant._jax.axes import LogicalAxes, MeshAxes, Specs, numbered
-from jaxquant._jax.call import Inputs, Results, Run
+from jaxquant._jax.call import Call, Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, Rules, loop, loop_over_stack, pick
-from jaxquant._ops.operation import Operation, Spec
+from jaxquant._ops.operation import Spec
 from jaxquant._ops.weights import SUM_ROWS, TRANSPOSE
 
 
-def _axes(operation: Operation, options: Any, inputs: Specs, results: list[Spec]) -> LogicalAxes:
+def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
     if "index" in inputs:
         return LogicalAxes({"values": (None, "n", "k"), "index": ()}, [("n", None)], {})
     rows = numbered(len(results[0].shape) - 1)
     return LogicalAxes({"values": (*rows, "k")}, [(*rows, None)], {})
 
 
-def _batch(run: Run, operation: Operation, options: Any, mapped: Inputs, shared: Inputs) -> Results:
+def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     if "index" in mapped or "index" in shared:
-        return loop_over_stack(run, operation, options, mapped, shared)
-    return run(operation, options, **mapped)
+        return loop_over_stack(op, mapped, shared)
+    return op(**mapped)
 
 
-def _psum(run: Run, operation: Operation, options: Any, inputs: Inputs, over: MeshAxes) -> Results:
-    return (lax.psum(run(operation, options, **inputs)[0], over),)
+def _psum(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
+    return (lax.psum(op(**inputs)[0], over),)
 
 
 def _sum_rows(options: Any, values: Array, index: Array = None) -> Results:
