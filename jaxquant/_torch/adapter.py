@@ -26,7 +26,7 @@ class Torch(Framework):
         # The operator applies the rule too, but torch.compile would wrap its errors.
         specs = bridge.apply_rule(operation, options, slots).results
         gradients.refuse_tangents(*slots)
-        results = iter(OPERATORS[operation](*slots, *options))
+        results = iter(OPERATORS[operation.name](*slots, *options))
         return tuple(None if spec is None else next(results) for spec in specs)
 
     def stop_gradient(self, array: Array | None) -> Array:

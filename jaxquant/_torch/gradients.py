@@ -36,7 +36,7 @@ def _dequantize(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
     values = weight.layout.as_rows(pick(weight.values, weight.layer))
     scale = pick(weight.scale, weight.layer)
     options = dtype_name(dtype), *weight_group(weight.block_scaled, scale)
-    floats: Tensor = OPERATORS[DEQUANTIZE](values[:, :depth], scale, None, *options)[0]
+    floats: Tensor = OPERATORS[DEQUANTIZE.name](values[:, :depth], scale, None, *options)[0]
     return floats
 
 

@@ -82,4 +82,4 @@ def _define(operation: Operation) -> Any:
     return getattr(torch.ops.jaxquant, name).default
 
 
-OPERATORS = {operation: _define(operation) for operation in OPERATIONS.values()}
+OPERATORS = {name: _define(operation) for name, operation in OPERATIONS.items()}

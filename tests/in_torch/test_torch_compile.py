@@ -3,7 +3,7 @@
 import pytest
 
 import jaxquant as jq
-from jaxquant._ops.weights import TRANSPOSE
+from jaxquant._ops.operation import OPERATIONS
 
 from support import data, model
 from support.checks import assert_same_bits, case, relative_error
@@ -105,9 +105,10 @@ def test_reduce_overhead(on):
     assert not counters["inductor"]["cudagraph_skips"]
 
 
-@pytest.mark.parametrize("scheme", ["int8", "fp8-block"])
-def test_gradients_are_the_eager_ones_and_save_no_widened_weight(on, scheme):
+@pytest.mark.parametrize(("scheme", "packed"), [("int8", True), ("fp8-block", False)])
+def test_gradients_are_the_eager_ones_and_save_no_widened_weight(on, scheme, packed):
     w = jq.quantize_weight(on.put(data.floats((130, 200))), scheme, contract_axes=1)
+    w = jq.pack(w) if packed else w
     x, bias = (on.put(data.floats(s, "float32")).requires_grad_() for s in ((2, 3, 200), (130,)))
 
     def loss(x, bias):
@@ -117,7 +118,7 @@ def test_gradients_are_the_eager_ones_and_save_no_widened_weight(on, scheme):
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         out = compiled(x, bias)
-    assert {t.dtype for t in saved if t.numel() >= w.values.numel()} == {w.dtype}
+    assert {t.dtype for t in saved if t.numel() >= 130 * 200} == {w.dtype}
     got, expected = (torch.autograd.grad(each, (x, bias)) for each in (out, loss(x, bias)))
     for gradient, wanted in zip(on.get(got), on.get(expected), strict=True):
         assert relative_error(gradient, wanted) < 1e-6
@@ -173,12 +174,12 @@ def test_opcheck_on_every_operator(on, monkeypatch):
     inputs = on.put(model.inputs())
     with Record():
         model.run(**inputs)
-    calls[OPERATORS[TRANSPOSE]] = (inputs["stack"].values[0],)  # only kernels transpose
+    calls[OPERATORS["transpose"]] = (inputs["stack"].values[0],)  # only kernels transpose
 
     allclose = torch.allclose  # which opcheck calls, and which cannot take fp8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.double(), b.double(), **k))
-    for operation, operator in OPERATORS.items():
-        if operation.gpu_error and on.platform != "cpu":
+    for name, operator in OPERATORS.items():
+        if OPERATIONS[name].gpu_error and on.platform != "cpu":
             continue
         with case(operator):
             assert set(torch.library.opcheck(operator, calls[operator]).values()) == {"SUCCESS"}
