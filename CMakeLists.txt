@@ -22,23 +22,19 @@ if(JAXQUANT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# A `switch` that misses a case of its enumeration does not compile.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>
+                    $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch>)
 add_subdirectory(csrc/cpu)
-add_library(jaxquant_host STATIC
-  csrc/ops/checks.cc
-  csrc/ops/matmul.cc
-  csrc/ops/quantize.cc
-  csrc/ops/weights.cc)
-target_include_directories(jaxquant_host PUBLIC csrc)
-target_compile_options(jaxquant_host PRIVATE -Wall)
 
 find_package_headers(XLA_HEADERS jaxlib include)
 find_package_headers(DLPACK_HEADERS tvm_ffi include)
-nanobind_add_module(_core STABLE_ABI NOMINSIZE
-  csrc/bindings/dlpack.cc
-  csrc/bindings/module.cc
-  csrc/bindings/xla.cc)
+# Not in a static library, from which the linker would drop the operations' registrations.
+file(GLOB sources CONFIGURE_DEPENDS csrc/bindings/*.cc csrc/ops/*.cc)
+nanobind_add_module(_core STABLE_ABI NOMINSIZE ${sources})
 target_include_directories(_core SYSTEM PRIVATE "${XLA_HEADERS}" "${DLPACK_HEADERS}")
-target_link_libraries(_core PRIVATE jaxquant_host jaxquant_cpu)
+target_compile_options(_core PRIVATE -Wall)
+target_link_libraries(_core PRIVATE jaxquant_cpu)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")  # for oneDNN and libgomp
 install(TARGETS _core LIBRARY DESTINATION jaxquant)
 

@@ -1,18 +1,11 @@
 // The DLPack adapter: runs an operation on the tensors of any framework that offers DLPack's C
 // exchange interface, on that framework's current stream.
 #include <dlpack/dlpack.h>
-#include <nanobind/stl/string_view.h>
-
-#include <algorithm>
 
 #include "bindings/bindings.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
 
 namespace jq {
 namespace {
-
-namespace nb = nanobind;
 
 DType to_dtype(DLDataType type) {
   const auto is = [&](DLDataTypeCode code, int bits) {
@@ -29,29 +22,20 @@ DType to_dtype(DLDataType type) {
 }
 
 const Operation& find_operation(std::string_view name) {
-  const auto found = std::ranges::find(kOperations, name, &Operation::name);
-  if (found == std::end(kOperations)) throw nb::value_error("unknown operation");
+  const auto found = std::ranges::find(operations(), name, &Operation::name);
+  if (found == operations().end()) throw nb::value_error("unknown operation");
   return *found;
 }
 
-Options to_options(const nb::dict& values) {
-  Options options;
+Status set_options(const Operation& operation, const nb::dict& values, Call& call) {
   for (const auto [key, value] : values) {
-    std::string_view name, text;
-    int64_t integer;
-    double real;
+    std::string_view name;
+    OptionValue option;
     if (!nb::try_cast(key, name)) throw nb::type_error("an option's name is no string");
-    if (nb::try_cast(value, text)) {
-      options.add(name, text);
-    } else if (nb::isinstance<nb::float_>(value) && nb::try_cast(value, real)) {
-      options.add(name, real);
-    } else if (nb::try_cast(value, integer)) {
-      options.add(name, integer);
-    } else {
-      throw nb::type_error("an option is no string, float or 64-bit integer");
-    }
+    if (!nb::try_cast(value, option)) throw nb::type_error("an option is no string or number");
+    JQ_TRY(set_option(operation, name, option, call));
   }
-  return options;
+  return {};
 }
 
 class Bridge {
@@ -67,21 +51,22 @@ class Bridge {
     }
   }
 
+  // `operands` holds the inputs and then the outputs.
   void run(std::string_view name, const nb::tuple& operands, const nb::dict& options) const {
     const Operation& operation = find_operation(name);
-    Call call{.options = to_options(options)};
-    const DLDevice device = borrow(operands, call);
-    raise_if_error(device.device_type == kDLCPU ? run_on_cpu(operation, call)
-                                                : run_on_gpu(operation, call, device));
+    Call call;
+    raise_if_error(with_name(operation, set_options(operation, options, call)));
+    const DLDevice device = borrow(operation, operands, call);
+    raise_if_error(run_on(device, operation, call));
   }
 
  private:
   // Points `call` at the tensors' memory, and returns the device that they share.
-  DLDevice borrow(const nb::tuple& operands, Call& call) const {
-    if (operands.size() > Call::kMaxOperands) throw nb::value_error("too many operands");
+  DLDevice borrow(const Operation& operation, const nb::tuple& operands, Call& call) const {
+    if (operands.size() > operation.operand_count()) throw nb::value_error("too many operands");
     std::optional<DLDevice> device;
-    for (size_t slot = 0; slot < operands.size(); ++slot) {
-      const nb::handle operand = operands[slot];
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const nb::handle operand = operands[i];
       if (operand.is_none()) continue;
       if (!nb::isinstance(operand, tensor_type_)) throw nb::type_error("an operand is no tensor");
       DLTensor tensor;
@@ -91,6 +76,8 @@ class Bridge {
         throw nb::value_error("the operands are on different devices");
       }
       device = tensor.device;
+      const size_t inputs = operation.inputs.size();
+      const int slot = (i < inputs ? operation.inputs[i] : operation.outputs[i - inputs]).second;
       call.operands[slot] = {static_cast<char*>(tensor.data) + tensor.byte_offset,
                              to_dtype(tensor.dtype),
                              {tensor.shape, size_t(tensor.ndim)},
@@ -100,13 +87,11 @@ class Bridge {
     return *device;
   }
 
-  static Status run_on_cpu(const Operation& operation, const Call& call) {
-    const nb::gil_scoped_release released;
-    return jq::run(operation, call, cpu::CpuBackend(cpu::Threading::kOpenMp));
-  }
-
-  Status run_on_gpu([[maybe_unused]] const Operation& operation, [[maybe_unused]] const Call& call,
-                    [[maybe_unused]] DLDevice device) const {
+  Status run_on(DLDevice device, const Operation& operation, const Call& call) const {
+    if (device.device_type == kDLCPU) {
+      const nb::gil_scoped_release released;
+      return jq::run(operation, call, cpu::CpuBackend(cpu::Threading::kOpenMp));
+    }
 #if JQ_WITH_CUDA
     if (device.device_type == kDLCUDA) {
       void* stream;

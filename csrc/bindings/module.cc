@@ -1,16 +1,14 @@
 // jaxquant._core. Its Python types are in jaxquant/_core.pyi.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
 #include "cpu/level.h"
 #include "cpu/matmul/onednn.h"
-#include "cuda/backend.h"
 
 namespace jq {
 namespace {
-
-namespace nb = nanobind;
 
 nb::list cuda_devices() {
   nb::list devices;
@@ -49,7 +47,14 @@ NB_MODULE(_core, module) {
   // A framework may hold the bridge until after this module is torn down.
   nanobind::set_leak_warnings(false);
 
-  jq::bind_xla(module);
+  nanobind::class_<jq::Operation>(module, "Operation")
+      .def_ro("name", &jq::Operation::name)
+      .def_ro("version", &jq::Operation::version)
+      .def_ro("inputs", &jq::Operation::inputs)
+      .def_ro("outputs", &jq::Operation::outputs)
+      .def_ro("options", &jq::Operation::options)
+      .def("xla_handlers", jq::xla_handlers);
+  module.def("operations", jq::operations, nanobind::rv_policy::reference);
   jq::bind_dlpack(module);
   module.def("cpu_kernels", jq::cpu::describe);
   module.def("cpu_levels", jq::cpu::level_names);

@@ -1,16 +1,11 @@
 // The XLA FFI adapter: one handler for each operation and platform.
-#include <utility>
-
 #include "bindings/bindings.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jq {
 namespace {
 
 namespace ffi = xla::ffi;
-namespace nb = nanobind;
 
 DType to_dtype(ffi::DataType type) {
   switch (type) {
@@ -33,34 +28,35 @@ Array to_array(const ffi::AnyBuffer& buffer) {
           nullptr};
 }
 
-template <class T>
-void add_if_typed(const ffi::Dictionary& attributes, std::string_view name, Options& options) {
-  if (attributes.contains<T>(name)) options.add(name, *attributes.get<T>(name));
+std::optional<OptionValue> to_option(const ffi::Dictionary& attributes, std::string_view name) {
+  if (attributes.contains<int64_t>(name)) return *attributes.get<int64_t>(name);
+  if (attributes.contains<double>(name)) return *attributes.get<double>(name);
+  if (attributes.contains<std::string_view>(name)) return *attributes.get<std::string_view>(name);
+  return {};
 }
 
 // XLA has no optional buffers: bit i of the attribute `present` says that operand i is passed.
 Status to_call(const Operation& operation, ffi::RemainingArgs inputs, ffi::RemainingRets results,
                ffi::Dictionary attributes, Call& call) {
   for (const std::string_view name : attributes) {
-    add_if_typed<int64_t>(attributes, name, call.options);
-    add_if_typed<double>(attributes, name, call.options);
-    add_if_typed<std::string_view>(attributes, name, call.options);
+    if (name != "present") JQ_TRY(set_option(operation, name, to_option(attributes, name), call));
   }
-  int64_t present;
-  JQ_TRY(call.options.read("present", present));
+  const auto present = attributes.get<int64_t>("present");
+  JQ_REQUIRE(present.has_value() && *present >> operation.operand_count() == 0,
+             "present is missing, or names an unknown operand");
 
   size_t next_input = 0, next_result = 0;
-  for (int slot = 0; slot < Call::kMaxOperands; ++slot) {
-    if (!(present >> slot & 1)) continue;
-    if (slot < operation.inputs) {
-      const auto buffer = inputs.get<ffi::AnyBuffer>(next_input++);
-      JQ_REQUIRE(buffer.has_value(), "the call has too few inputs");
-      call.operands[slot] = to_array(*buffer);
-    } else {
-      auto buffer = results.get<ffi::AnyBuffer>(next_result++);
-      JQ_REQUIRE(buffer.has_value(), "the call has too few results");
-      call.operands[slot] = to_array(**buffer);
-    }
+  for (const auto& [name, slot] : operation.inputs) {
+    if (!(*present >> slot & 1)) continue;
+    const auto buffer = inputs.get<ffi::AnyBuffer>(next_input++);
+    JQ_REQUIRE(buffer.has_value(), "the call has too few inputs");
+    call.operands[slot] = to_array(*buffer);
+  }
+  for (const auto& [name, slot] : operation.outputs) {
+    if (!(*present >> slot & 1)) continue;
+    auto buffer = results.get<ffi::AnyBuffer>(next_result++);
+    JQ_REQUIRE(buffer.has_value(), "the call has too few results");
+    call.operands[slot] = to_array(**buffer);
   }
   JQ_REQUIRE(next_input == inputs.size() && next_result == results.size(),
              "the call has too many buffers");
@@ -77,59 +73,47 @@ ffi::Error handle(const Operation& operation, const Backend& backend, ffi::Remai
                                          : ffi::Error::Internal(status.message);
 }
 
-template <size_t kIndex>
-XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* frame) {
-  static const auto* handler =
-      ffi::Ffi::Bind()
-          .RemainingArgs()
-          .RemainingRets()
-          .Attrs()
-          .To([](auto... call) {
-            return handle(kOperations[kIndex], cpu::CpuBackend(cpu::Threading::kOwnPool), call...);
-          })
-          .release();
-  return handler->Call(frame);
+const ffi::Ffi* bind_cpu(const Operation& operation) {
+  const auto run = [&operation](auto... call) {
+    return handle(operation, cpu::CpuBackend(cpu::Threading::kOwnPool), call...);
+  };
+  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(run).release();
 }
 
-template <size_t kIndex>
-XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
-  static const auto* handler =
-      ffi::Ffi::Bind()
-          .Ctx<ffi::PlatformStream<cuda::Stream>>()
-          .RemainingArgs()
-          .RemainingRets()
-          .Attrs()
-          .To(
-              [](cuda::Stream stream, auto... call) {
-                return handle(kOperations[kIndex], cuda::CudaBackend(stream), call...);
-              },
-              {ffi::Traits::kCmdBufferCompatible})
-          .release();
-  return handler->Call(frame);
-}
-
-template <size_t kIndex>
-void add_handlers(nb::dict& handlers) {
-  nb::dict platforms;
-  platforms["cpu"] = nb::capsule(reinterpret_cast<void*>(cpu_handler<kIndex>));
 #if JQ_WITH_CUDA
-  platforms["CUDA"] = nb::capsule(reinterpret_cast<void*>(cuda_handler<kIndex>));
+const ffi::Ffi* bind_cuda(const Operation& operation) {
+  const auto run = [&operation](cuda::Stream stream, auto... call) {
+    return handle(operation, cuda::CudaBackend(stream), call...);
+  };
+  auto with_stream = ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cuda::Stream>>();
+  auto binding = std::move(with_stream).RemainingArgs().RemainingRets().Attrs();
+  return binding.To(run, {ffi::Traits::kCmdBufferCompatible}).release();
+}
 #endif
-  handlers[kOperations[kIndex].name] = platforms;
+
+// XLA takes a plain function with no context, so each operation needs a function of its own.
+template <auto kBind, size_t kIndex>
+XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
+  static const ffi::Ffi* handler = kBind(operations()[kIndex]);
+  return handler->Call(frame);
 }
 
-template <size_t... kIndices>
-nb::dict all_handlers(std::index_sequence<kIndices...>) {
-  nb::dict handlers;
-  (add_handlers<kIndices>(handlers), ...);
-  return handlers;
+template <auto kBind, size_t... kIndices>
+nb::capsule capsule_for(const Operation& operation, std::index_sequence<kIndices...>) {
+  constexpr std::array kEntryPoints = {entry_point<kBind, kIndices>...};
+  return nb::capsule(reinterpret_cast<void*>(kEntryPoints.at(&operation - operations().data())));
 }
 
 }  // namespace
 
-void bind_xla(nb::module_& module) {
-  module.def("xla_handlers",
-             [] { return all_handlers(std::make_index_sequence<std::size(kOperations)>()); });
+nb::dict xla_handlers(const Operation& operation) {
+  constexpr auto kRoom = std::make_index_sequence<32>();  // for this many operations
+  nb::dict handlers;
+  handlers["cpu"] = capsule_for<bind_cpu>(operation, kRoom);
+#if JQ_WITH_CUDA
+  handlers["CUDA"] = capsule_for<bind_cuda>(operation, kRoom);
+#endif
+  return handlers;
 }
 
 }  // namespace jq

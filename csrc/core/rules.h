@@ -21,8 +21,23 @@ enum class Rule : uint8_t {
 };
 
 inline constexpr float kFp8Max = 448.0f;
+inline constexpr double kAmaxFloor = 1e-10;  // the default
 
-JQ_INLINE constexpr bool is_fp8(Rule rule) { return rule >= Rule::kFp8Static; }
+JQ_INLINE constexpr DType code_dtype(Rule rule) {
+  switch (rule) {
+    case Rule::kInt8Static:
+    case Rule::kInt8StaticZeroPoint:
+    case Rule::kInt8Dynamic:
+    case Rule::kInt8DynamicZeroPoint: return DType::kInt8;
+    case Rule::kFp8Static:
+    case Rule::kFp8Tensor:
+    case Rule::kFp8Row:
+    case Rule::kFp8Group: return DType::kFp8;
+  }
+  return DType::kOther;
+}
+
+JQ_INLINE constexpr bool is_fp8(Rule rule) { return code_dtype(rule) == DType::kFp8; }
 
 JQ_INLINE constexpr bool is_static(Rule rule) {
   return rule == Rule::kInt8Static || rule == Rule::kInt8StaticZeroPoint ||

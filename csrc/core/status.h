@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -17,6 +18,11 @@ struct [[nodiscard]] Status {
 
 inline Status invalid(std::string message) { return {Status::kInvalid, std::move(message)}; }
 inline Status failed(std::string message) { return {Status::kFailed, std::move(message)}; }
+
+// Ends a dispatch that found no case for its value. The bindings turn this into a failed status.
+[[noreturn, gnu::cold]] inline void no_kernel_for(const char* what) {
+  throw std::logic_error(std::string("there is no kernel for this ") + what);
+}
 
 }  // namespace jq
 

@@ -20,9 +20,14 @@ JQ_INLINE constexpr int size_of(DType dtype) {
     case DType::kFloat32: return 4;
     case DType::kFloat16:
     case DType::kBfloat16: return 2;
-    default: return 1;
+    case DType::kInt8:
+    case DType::kFp8:
+    case DType::kOther: break;
   }
+  return 1;
 }
+
+inline constexpr int kScaleBlock = 128;  // the side of a block with one scale
 
 template <class T>
 JQ_INLINE constexpr T ceil_div(T value, T divisor) {
@@ -58,6 +63,20 @@ struct Matrix {
 struct FloatVector {
   const void* data = nullptr;
   DType dtype = DType::kOther;
+};
+
+// Picks one matrix of a stack by an index that lives on the device.
+struct StackIndex {
+  const void* index = nullptr;
+  DType dtype = DType::kInt32;
+  int64_t size = 1;
+
+  JQ_INLINE int64_t read() const {
+    if (!index) return 0;
+    const int64_t value = dtype == DType::kInt64 ? *static_cast<const int64_t*>(index)
+                                                 : *static_cast<const int32_t*>(index);
+    return value < 0 ? 0 : value < size ? value : size - 1;
+  }
 };
 
 }  // namespace jq

@@ -1,20 +1,21 @@
 #pragma once
 
-#include "core/backend.h"
+#include "core/params/matmul.h"
+#include "core/status.h"
 #include "cpu/threads.h"
 
 namespace jq::cpu {
 
-class CpuBackend final : public Backend {
+class CpuBackend {
  public:
   explicit CpuBackend(Threading threading) : threading_(threading) {}
 
-  Status quantize(const QuantizeParams& params) const override;
-  Status dequantize(const DequantizeParams& params) const override;
-  Status matmul(const MatmulParams& params, std::string_view plan) const override;
-  Status panel_matmul(const MatmulParams& params, int64_t cache_size) const override;
-  Status sum_rows(const SumRowsParams& params) const override;
-  Status transpose(const TransposeParams& params) const override;
+  // The file of each operation's kernel defines this for its parameters.
+  template <class Params>
+  Status run(const Params& params) const;
+
+  Status matmul(const MatmulParams& params, std::string_view plan) const;
+  static bool reads(Layout) { return true; }
 
  private:
   Threading threading_;

@@ -1,12 +1,12 @@
 #include <algorithm>
 
 #include "cpu/backend.h"
-#include "cpu/bytes.h"
 #include "cpu/level.h"
 
 namespace jq::cpu {
 
-Status CpuBackend::dequantize(const DequantizeParams& p) const {
+template <>
+Status CpuBackend::run(const DequantizeParams& p) const {
   JQ_TRY(check_level());
   constexpr int64_t kTaskSize = 1 << 15;
   const int64_t height = ceil_div(kTaskSize, p.columns), across = ceil_div(p.columns, kTaskSize);

@@ -5,7 +5,7 @@
 // This is also what oneDNN calls BA16a64b4a, BA16a64b2a and BA16a64b, so it serves every processor.
 #pragma once
 
-#include "core/params.h"
+#include "core/params/matmul.h"
 
 namespace jq::cpu {
 

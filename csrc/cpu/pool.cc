@@ -1,5 +1,4 @@
-#include "cpu/pool.h"
-
+// The process's own worker threads, which start when they are first needed.
 #include <pthread.h>
 #include <sched.h>
 
@@ -11,6 +10,8 @@
 #include <system_error>
 #include <thread>
 #include <utility>
+
+#include "cpu/threads.h"
 
 namespace jq::cpu {
 namespace {

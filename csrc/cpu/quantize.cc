@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cpu/backend.h"
-#include "cpu/row_source.h"
+#include "cpu/row_reader.h"
 #include "cpu/scratch.h"
 
 namespace jq::cpu {
@@ -17,7 +17,7 @@ struct Piece {
 
 // What one thread works with.
 struct alignas(64) Member {
-  RowSource source;
+  RowReader reader;
   Ranges ranges;
   Scalers scalers;
 };
@@ -37,7 +37,7 @@ class Quantizer {
         team_(threading, nanoseconds(params)),
         groups_(params.grouping.groups_across),
         norm_weight_(normalises(params.producer) ? params.columns * sizeof(float) : 0),
-        rows_(RowSource::buffer_bytes(params), team_.size()),
+        rows_(RowReader::buffer_bytes(params), team_.size()),
         tables_(groups_ * sizeof(float), kTables * team_.size()) {
     if (normalises(p_.producer)) {
       kernels_.to_float32(p_.weight.data, p_.weight.dtype, p_.columns, norm_weight_.part<float>());
@@ -45,7 +45,7 @@ class Quantizer {
     members_.reserve(team_.size());
     for (int i = 0; i < team_.size(); ++i) {
       const auto table = [&](int which) { return tables_.part<float>(kTables * i + which); };
-      members_.push_back({RowSource(p_, norm_weight_.part<float>(), rows_.part(i)),
+      members_.push_back({RowReader(p_, norm_weight_.part<float>(), rows_.part(i)),
                           {table(0), table(1)},
                           {table(2), table(3), tables_.part<int32_t>(kTables * i + 4)}});
     }
@@ -61,7 +61,7 @@ class Quantizer {
     int64_t per_task =
         std::min(ceil_div(kTaskSize, band_size + 16), ceil_div<int64_t>(bands, team_.size()));
     if (p_.transposed && p_.grouping.group_rows == 1) {
-      per_task = round_up(per_task, RowSource::kTransposedRows);
+      per_task = round_up(per_task, RowReader::kTransposedRows);
     }
     team_.run(ceil_div(bands, per_task), [&](int64_t task, int member) {
       for (int64_t band = task * per_task; band < std::min(bands, (task + 1) * per_task); ++band) {
@@ -95,8 +95,8 @@ class Quantizer {
   // For a band that is too much of the whole to leave to one thread.
   void share_band(int64_t band) {
     const Piece all = whole(band);
-    const int64_t width = RowSource::splits_rows(p_) ? std::min(p_.columns, kTaskSize) : p_.columns;
-    const int64_t height = p_.transposed ? RowSource::kTransposedRows : ceil_div(kTaskSize, width);
+    const int64_t width = RowReader::splits_rows(p_) ? std::min(p_.columns, kTaskSize) : p_.columns;
+    const int64_t height = p_.transposed ? RowReader::kTransposedRows : ceil_div(kTaskSize, width);
     const int64_t across = ceil_div(p_.columns, width);
     const int64_t tasks = ceil_div(all.end_row - all.first_row, height) * across;
     const auto piece = [&](int64_t task) -> Piece {
@@ -108,7 +108,7 @@ class Quantizer {
       for (const Member& member : members_) clear(member.ranges);
       team_.run(tasks, [&](int64_t task, int member) { measure(piece(task), members_[member]); });
     }
-    team_.run(1, [&](int64_t, int) {  // for the arithmetic that a task gets
+    team_.run(1, [&](int64_t, int) {  // as a task, so that subnormals are not flushed
       if (p_.measures()) merge_ranges();
       make_scalers(band, members_[0]);
     });
@@ -135,7 +135,7 @@ class Quantizer {
 
   void measure(Piece piece, Member& member) const {
     for (int64_t row = piece.first_row; row < piece.end_row; ++row) {
-      kernels_.measure(member.source.get(row, piece.begin, piece.end), p_.rule, member.ranges);
+      kernels_.measure(member.reader.get(row, piece.begin, piece.end), p_.rule, member.ranges);
     }
   }
 
@@ -145,7 +145,7 @@ class Quantizer {
       const Scaler scaler =
           p_.measures() ? dynamic_scaler(p_.rule, {member.ranges.low[i], member.ranges.high[i]},
                                          p_.amax_bounds())
-                        : p_.known_scaler(group);
+                        : p_.load_scaler(group);
       if (!is_static(p_.rule)) p_.store_scaler(group, scaler);
       member.scalers.scale[i] = scaler.scale;
       member.scalers.multiplier[i] = scaler.multiplier;
@@ -155,7 +155,7 @@ class Quantizer {
 
   void encode(Piece piece, Member& member, Scalers scalers) const {
     for (int64_t row = piece.first_row; row < piece.end_row; ++row) {
-      kernels_.encode(member.source.get(row, piece.begin, piece.end), p_.rule, scalers,
+      kernels_.encode(member.reader.get(row, piece.begin, piece.end), p_.rule, scalers,
                       p_.codes.row<int8_t>(row));
     }
   }
@@ -170,7 +170,8 @@ class Quantizer {
 
 }  // namespace
 
-Status CpuBackend::quantize(const QuantizeParams& params) const {
+template <>
+Status CpuBackend::run(const QuantizeParams& params) const {
   JQ_TRY(check_level());
   Quantizer(params, threading_).run();
   return {};

@@ -12,8 +12,6 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/pool.h"
-
 #ifdef _OPENMP
 #include <omp.h>
 #endif

@@ -30,4 +30,9 @@ class Team {
   int size_;
 };
 
+// Calls `member(0)` on this thread, and invites the process's own workers to take the other numbers
+// below `size`. A worker that has not begun when `member(0)` returns is not waited for, so that
+// call must be able to do all the work. Callers take turns.
+void run_in_pool(int size, const std::function<void(int)>& member);
+
 }  // namespace jq::cpu

@@ -1,12 +1,14 @@
 #include <algorithm>
 
+#include "core/params/weights.h"
 #include "cpu/backend.h"
 #include "cpu/level.h"
 #include "cpu/prefetch.h"
 
 namespace jq::cpu {
 
-Status CpuBackend::sum_rows(const SumRowsParams& p) const {
+template <>
+Status CpuBackend::run(const SumRowsParams& p) const {
   JQ_TRY(check_level());
   constexpr int64_t kTaskBytes = 1 << 17;
   const int64_t offset = p.stack.read() * p.matrix_stride;
@@ -20,7 +22,8 @@ Status CpuBackend::sum_rows(const SumRowsParams& p) const {
   return {};
 }
 
-Status CpuBackend::transpose(const TransposeParams& p) const {
+template <>
+Status CpuBackend::run(const TransposeParams& p) const {
   JQ_TRY(check_level());
   constexpr int64_t kHeight = 64, kWidth = 1024;
   const int64_t down = ceil_div(p.rows, kHeight);

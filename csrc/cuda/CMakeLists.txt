@@ -5,24 +5,13 @@ find_package(CUDAToolkit 12.8 REQUIRED)
 find_package_headers(CUTLASS_HEADERS cutlass_library source/include)
 
 # These use wgmma, which only sm_90a has.
-add_library(jaxquant_hopper OBJECT matmul/persistent.cu matmul/streaming.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS matmul/persistent*.cu matmul/streaming*.cu)
+add_library(jaxquant_hopper OBJECT ${hopper_sources})
 set_target_properties(jaxquant_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
-add_library(jaxquant_cuda STATIC
-  quantize/rows.cu
-  quantize/tiles.cu
-  matmul/portable.cu
-  device.cu
-  matmul/dispatch.cu
-  matmul/plan.cc
-  matmul/plan_text.cc
-  matmul/tensor_map.cc
-  quantize/dequantize.cu
-  quantize/dispatch.cu
-  quantize/row_layout.cu
-  quantize/short_run.cu
-  weights.cu
-  $<TARGET_OBJECTS:jaxquant_hopper>)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu *.cc)
+list(REMOVE_ITEM sources ${hopper_sources})
+add_library(jaxquant_cuda STATIC ${sources} $<TARGET_OBJECTS:jaxquant_hopper>)
 set_target_properties(jaxquant_cuda PROPERTIES
   CUDA_ARCHITECTURES "${JAXQUANT_PORTABLE_ARCHITECTURES}")
 target_link_libraries(jaxquant_cuda PRIVATE CUDA::cudart_static)

@@ -3,7 +3,8 @@
 
 #include <vector>
 
-#include "core/backend.h"
+#include "core/params/matmul.h"
+#include "core/status.h"
 
 struct CUstream_st;
 
@@ -12,15 +13,16 @@ namespace jq::cuda {
 using Stream = CUstream_st*;
 
 // Launches on the current device. No call allocates or synchronises, so all can be captured.
-class CudaBackend final : public Backend {
+class CudaBackend {
  public:
   explicit CudaBackend(Stream stream) : stream_(stream) {}
 
-  Status quantize(const QuantizeParams& params) const override;
-  Status dequantize(const DequantizeParams& params) const override;
-  Status matmul(const MatmulParams& params, std::string_view plan) const override;
-  Status sum_rows(const SumRowsParams& params) const override;
-  Status transpose(const TransposeParams& params) const override;
+  // The file of each operation's kernel defines this for its parameters.
+  template <class Params>
+  Status run(const Params& params) const;
+
+  Status matmul(const MatmulParams& params, std::string_view plan) const;
+  static bool reads(Layout layout) { return layout == Layout::kRows; }
 
  private:
   Stream stream_;

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/status.h"
 #include "core/types.h"
 
 namespace jq::cuda {
@@ -22,7 +23,9 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kFloat32
 template <class Visit>
 auto with_float_type(DType dtype, Visit visit) {
   if (dtype == DType::kFloat32) return visit(float{});
-  return dtype == DType::kFloat16 ? visit(half{}) : visit(bfloat16{});
+  if (dtype == DType::kFloat16) return visit(half{});
+  if (dtype == DType::kBfloat16) return visit(bfloat16{});
+  no_kernel_for("dtype");
 }
 
 template <class To, class From>

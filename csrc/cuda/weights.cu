@@ -1,4 +1,5 @@
 // Kernels that prepare a weight for the product.
+#include "core/params/weights.h"
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
 #include "cuda/patch.cuh"
@@ -61,7 +62,8 @@ bool has_whole_chunks(const Matrix& matrix, int64_t columns) {
 
 }  // namespace
 
-Status CudaBackend::sum_rows(const SumRowsParams& p) const {
+template <>
+Status CudaBackend::run(const SumRowsParams& p) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue));
   const Grid grid = {ceil_div<int64_t>(p.rows, kRowsPerBlock), dim3(kWarpSize, kRowsPerBlock)};
@@ -69,7 +71,8 @@ Status CudaBackend::sum_rows(const SumRowsParams& p) const {
   return launch(aligned ? sum_rows_kernel<true> : sum_rows_kernel<false>, grid, queue, p);
 }
 
-Status CudaBackend::transpose(const TransposeParams& p) const {
+template <>
+Status CudaBackend::run(const TransposeParams& p) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue));
   const Grid grid = {ceil_div<int64_t>(p.rows, kTile) * ceil_div<int64_t>(p.columns, kTile),

@@ -1,17 +1,15 @@
 #include "ops/checks.h"
 
-#include <algorithm>
-
 namespace jq {
 namespace {
 
-Status check_type(const char* name, const Operand& operand, DTypes dtypes) {
-  JQ_REQUIRE(operand, std::string(name) + " is missing");
+Status check_type(const Operand& operand, DTypes dtypes) {
+  JQ_TRY(require(operand));
   JQ_REQUIRE(std::ranges::find(dtypes, operand->dtype) != dtypes.end(),
-             std::string(name) + " has the wrong dtype");
+             operand.error("has the wrong dtype"));
   JQ_REQUIRE(is_aligned(operand->data, size_of(operand->dtype)),
-             std::string(name) + " is not aligned to the size of its elements");
-  JQ_REQUIRE(operand->data || operand->size() == 0, std::string(name) + " has no memory");
+             operand.error("is not aligned to the size of its elements"));
+  JQ_REQUIRE(operand->data || operand->size() == 0, operand.error("has no memory"));
   return {};
 }
 
@@ -31,7 +29,7 @@ std::optional<int64_t> row_stride(const Array& array) {
   return stride;
 }
 
-// A tile of -1 is the whole axis, which has one group even when it is empty.
+// A whole axis has one group even when it is empty.
 int64_t group_count(int64_t size, int64_t tile) { return tile < 0 ? 1 : ceil_div(size, tile); }
 
 int64_t group_size(int64_t size, int64_t tile) {
@@ -40,59 +38,54 @@ int64_t group_size(int64_t size, int64_t tile) {
 
 }  // namespace
 
-Status as_matrix(const char* name, const Operand& operand, DTypes dtypes, Matrix& matrix) {
-  JQ_TRY(check_type(name, operand, dtypes));
-  JQ_REQUIRE(
-      operand->rows() <= kMaxExtent && operand->columns() <= kMaxExtent,
-      std::string(name) + " has more than " + std::to_string(kMaxExtent) + " rows or columns");
+Status as_matrix(const Operand& operand, DTypes dtypes, Matrix& matrix) {
+  JQ_TRY(check_type(operand, dtypes));
+  JQ_REQUIRE(operand->rows() <= kMaxExtent && operand->columns() <= kMaxExtent,
+             operand.error("has more than " + std::to_string(kMaxExtent) + " rows or columns"));
   const std::optional<int64_t> stride = row_stride(*operand);
-  JQ_REQUIRE(stride, std::string(name) + " must have contiguous, evenly spaced rows");
+  JQ_REQUIRE(stride, operand.error("must have contiguous, evenly spaced rows"));
   matrix = {operand->data, *stride, operand->dtype};
   return {};
 }
 
-Status as_matrix(const char* name, const Operand& operand, DTypes dtypes, int64_t rows,
-                 int64_t columns, Matrix& matrix) {
-  JQ_TRY(as_matrix(name, operand, dtypes, matrix));
-  JQ_REQUIRE(operand->rows() == rows && operand->columns() == columns,
-             std::string(name) + " must have " + std::to_string(rows) + " rows of " +
-                 std::to_string(columns));
+Status as_matrix(const Operand& operand, DTypes dtypes, int64_t rows, int64_t columns,
+                 Matrix& matrix) {
+  JQ_TRY(as_matrix(operand, dtypes, matrix));
+  JQ_REQUIRE(
+      operand->rows() == rows && operand->columns() == columns,
+      operand.error("must have " + std::to_string(rows) + " rows of " + std::to_string(columns)));
   return {};
 }
 
-Status as_output(const char* name, const Operand& operand, DTypes dtypes, int64_t rows,
-                 int64_t columns, Matrix& matrix) {
-  JQ_TRY(as_matrix(name, operand, dtypes, rows, columns, matrix));
-  JQ_REQUIRE(matrix.stride >= columns, "the rows of " + std::string(name) + " overlap");
+Status as_output(const Operand& operand, DTypes dtypes, int64_t rows, int64_t columns,
+                 Matrix& matrix) {
+  JQ_TRY(as_matrix(operand, dtypes, rows, columns, matrix));
+  JQ_REQUIRE(matrix.stride >= columns, operand.error("has rows that overlap"));
   return {};
 }
 
-Status check_dense(const char* name, const Operand& operand, DTypes dtypes, int64_t size) {
-  JQ_TRY(check_type(name, operand, dtypes));
+Status check_dense(const Operand& operand, DTypes dtypes, int64_t size) {
+  JQ_TRY(check_type(operand, dtypes));
   JQ_REQUIRE(operand->size() == size,
-             std::string(name) + " must have " + std::to_string(size) + " elements");
-  JQ_REQUIRE(row_stride(*operand) == operand->columns(), std::string(name) + " must be contiguous");
+             operand.error("must have " + std::to_string(size) + " elements"));
+  JQ_REQUIRE(row_stride(*operand) == operand->columns(), operand.error("must be contiguous"));
   return {};
 }
 
-Status as_optional_vector(const char* name, const Operand& operand, int64_t size,
-                          FloatVector& vector) {
+Status as_optional_vector(const Operand& operand, int64_t size, FloatVector& vector) {
   vector = {};
   if (!operand) return {};
-  JQ_TRY(check_dense(name, operand, kFloats, size));
+  JQ_TRY(check_dense(operand, kFloats, size));
   vector = {operand->data, operand->dtype};
   return {};
 }
 
-Status as_grouping(const Options& options, const Array& codes, const Operand& scale,
-                   Grouping& grouping) {
-  int64_t tile_rows, tile_columns;
-  JQ_TRY(options.read("group_rows", tile_rows));
-  JQ_TRY(options.read("group_columns", tile_columns));
+Status as_grouping(int64_t tile_rows, int64_t tile_columns, const Array& codes,
+                   const Operand& scale, Grouping& grouping) {
   for (const int64_t tile : {tile_rows, tile_columns}) {
     JQ_REQUIRE(tile == -1 || (tile > 0 && tile <= kMaxExtent), "a group's side is out of range");
   }
-  JQ_REQUIRE(scale, "scale is missing");
+  JQ_TRY(require(scale));
 
   // A scale with fewer matrices than the codes is shared by consecutive ones.
   const int64_t matrices = scale->matrices();
@@ -110,7 +103,7 @@ Status as_grouping(const Options& options, const Array& codes, const Operand& sc
 
 Status as_index(const Operand& index, int64_t matrices, StackIndex& stack) {
   if (!index) return {};
-  JQ_TRY(check_dense("index", index, {DType::kInt32, DType::kInt64}, 1));
+  JQ_TRY(check_dense(index, {DType::kInt32, DType::kInt64}, 1));
   JQ_REQUIRE(matrices > 0, "index has no matrix to pick: the stack is empty");
   stack = {index->data, index->dtype, matrices};
   return {};

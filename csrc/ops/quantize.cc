@@ -1,8 +1,6 @@
-#include <algorithm>
-#include <tuple>
+#include "core/params/quantize.h"
 
-#include "ops/checks.h"
-#include "ops/operations.h"
+#include "ops/operation.h"
 
 namespace jq {
 namespace {
@@ -13,78 +11,6 @@ constexpr std::string_view kRuleNames[] = {"int8_static",  "int8_static_zero_poi
                                            "int8_dynamic", "int8_dynamic_zero_point",
                                            "fp8_static",   "fp8_tensor",
                                            "fp8_row",      "fp8_group"};
-
-struct Operands {
-  Operand x, second, weight, static_scale, static_zero_point, amax_limit, low, high;
-  Operand codes, scale, zero_point, sum;
-};
-
-template <class Enum>
-Status read_choice(const Options& options, const char* name,
-                   std::span<const std::string_view> names, Enum& choice) {
-  std::string_view text;
-  JQ_TRY(options.read(name, text));
-  const auto found = std::ranges::find(names, text);
-  JQ_REQUIRE(found != names.end(), "unknown " + std::string(name) + " " + std::string(text));
-  choice = Enum(found - names.begin());
-  return {};
-}
-
-Status read_options(const Options& options, QuantizeParams& p) {
-  double eps, amax_floor, amax_cap;
-  int64_t transposed;
-  JQ_TRY(read_choice(options, "producer", kProducerNames, p.producer));
-  JQ_TRY(read_choice(options, "rule", kRuleNames, p.rule));
-  JQ_TRY(options.read("eps", eps));
-  JQ_TRY(options.read("amax_floor", amax_floor));
-  JQ_TRY(options.read("amax_cap", amax_cap));
-  JQ_TRY(options.read("transposed", transposed));
-  p.eps = float(eps);
-  p.bounds = {float(amax_floor), float(amax_cap)};
-  p.transposed = transposed;
-  return {};
-}
-
-Status read_producer(const Operands& in, QuantizeParams& p) {
-  if (p.transposed) {
-    JQ_REQUIRE(p.producer == Producer::kPlain, "a producer cannot be transposed");
-    return as_matrix("x", in.x, kFloats, p.columns, p.rows, p.x);
-  }
-  if (p.producer == Producer::kSiluMul && !in.second) {
-    JQ_TRY(as_matrix("x", in.x, kFloats, p.rows, 2 * p.columns, p.x));
-    p.second = p.x;
-    p.second.data = static_cast<char*>(p.x.data) + p.columns * size_of(p.x.dtype);
-    return {};
-  }
-
-  JQ_TRY(as_matrix("x", in.x, kFloats, p.rows, p.columns, p.x));
-  if (has_two_inputs(p.producer)) {
-    JQ_TRY(as_matrix("second", in.second, {p.x.dtype}, p.rows, p.columns, p.second));
-  }
-  if (normalises(p.producer)) {
-    JQ_REQUIRE(in.weight, "weight is missing");
-    JQ_TRY(as_optional_vector("weight", in.weight, p.columns, p.weight));
-  }
-  if (p.producer == Producer::kAddRmsNorm) {
-    JQ_TRY(as_output("sum", in.sum, {p.x.dtype}, p.rows, p.columns, p.sum));
-  }
-  return {};
-}
-
-Status read_scales(const Operands& in, const Options& options, QuantizeParams& p) {
-  const Operand& scale = is_static(p.rule) ? in.static_scale : in.scale;
-  const Operand& zero_point = is_static(p.rule) ? in.static_zero_point : in.zero_point;
-  JQ_TRY(as_grouping(options, *in.codes, scale, p.grouping));
-  JQ_REQUIRE(bool(zero_point) == has_zero_point(p.rule), "zero_point does not suit the rule");
-  JQ_TRY(as_optional_pointer("scale", scale, p.grouping.count, p.scale));
-  JQ_TRY(as_optional_pointer("zero_point", zero_point, p.grouping.count, p.zero_point));
-  JQ_TRY(as_optional_pointer("amax_limit", in.amax_limit, 1, p.amax_limit));
-
-  JQ_REQUIRE(!(in.high && is_static(p.rule)), "a static rule takes no range");
-  JQ_REQUIRE(bool(in.low) == (in.high && zero_point), "low goes with high and a zero point");
-  JQ_TRY(as_optional_pointer("low", in.low, p.grouping.count, p.given_low));
-  return as_optional_pointer("high", in.high, p.grouping.count, p.given_high);
-}
 
 // The transposing kernels serve the weight schemes alone.
 Status check_transposed(const QuantizeParams& p) {
@@ -98,39 +24,98 @@ Status check_transposed(const QuantizeParams& p) {
   return {};
 }
 
+struct Quantize : Arguments {
+  Operand x = input("x"), second = input("second"), weight = input("weight");
+  Operand scale = input("scale"), zero_point = input("zero_point");
+  Operand amax_limit = input("amax_limit"), low = input("low"), high = input("high");
+  Operand codes = output("codes"), out_scale = output("out_scale");
+  Operand out_zero_point = output("out_zero_point"), total = output("total");
+
+  std::string_view rule = option("rule", "int8_dynamic"), producer = option("producer", "plain");
+  int64_t group_rows = option("group_rows", 1), group_columns = option("group_columns", -1);
+  double eps = option("eps", 0.0);
+  double amax_floor = option("amax_floor", kAmaxFloor), amax_cap = option("amax_cap", INFINITY);
+  bool transposed = option("transposed", false);
+  int64_t stack_axes = option("stack_axes", 0);  // not read: the scale's shape says the same
+
+  Status run(const auto& backend) const {
+    QuantizeParams p = {.transposed = transposed,
+                        .eps = float(eps),
+                        .bounds = {float(amax_floor), float(amax_cap)}};
+    JQ_TRY(as_choice("producer", producer, kProducerNames, p.producer));
+    JQ_TRY(as_choice("rule", rule, kRuleNames, p.rule));
+    JQ_TRY(require(codes));
+    p.rows = codes->rows();
+    p.columns = codes->columns();
+    JQ_TRY(as_output(codes, {code_dtype(p.rule)}, p.rows, p.columns, p.codes));
+    JQ_TRY(read_producer(p));
+    JQ_TRY(read_scales(p));
+    if (transposed) JQ_TRY(check_transposed(p));
+    if (!p.rows || !p.columns) p.rows = p.columns = 0;  // only the scales are left to do
+    return p.grouping.count ? backend.run(p) : Status{};
+  }
+
+  Status read_producer(QuantizeParams& p) const {
+    if (transposed) {
+      JQ_REQUIRE(p.producer == Producer::kPlain, "a producer cannot be transposed");
+      return as_matrix(x, kFloats, p.columns, p.rows, p.x);
+    }
+    if (p.producer == Producer::kSiluMul && !second) {
+      JQ_TRY(as_matrix(x, kFloats, p.rows, 2 * p.columns, p.x));
+      p.second = p.x;
+      p.second.data = static_cast<char*>(p.x.data) + p.columns * size_of(p.x.dtype);
+      return {};
+    }
+
+    JQ_TRY(as_matrix(x, kFloats, p.rows, p.columns, p.x));
+    if (has_two_inputs(p.producer)) {
+      JQ_TRY(as_matrix(second, {p.x.dtype}, p.rows, p.columns, p.second));
+    }
+    if (!normalises(p.producer)) return {};
+    JQ_TRY(require(weight));
+    JQ_TRY(as_optional_vector(weight, p.columns, p.weight));
+    if (p.producer != Producer::kAddRmsNorm) return {};
+    return as_output(total, {p.x.dtype}, p.rows, p.columns, p.sum);
+  }
+
+  Status read_scales(QuantizeParams& p) const {
+    const Operand& scales = is_static(p.rule) ? scale : out_scale;
+    const Operand& zero_points = is_static(p.rule) ? zero_point : out_zero_point;
+    JQ_TRY(as_grouping(group_rows, group_columns, *codes, scales, p.grouping));
+    JQ_REQUIRE(bool(zero_points) == has_zero_point(p.rule), "zero_point does not suit the rule");
+    JQ_TRY(as_optional_pointer(scales, p.grouping.count, p.scale));
+    JQ_TRY(as_optional_pointer(zero_points, p.grouping.count, p.zero_point));
+    JQ_TRY(as_optional_pointer(amax_limit, 1, p.amax_limit));
+
+    JQ_REQUIRE(!(high && is_static(p.rule)), "a static rule takes no range");
+    JQ_REQUIRE(bool(low) == (high && zero_points), "low goes with high and a zero point");
+    JQ_TRY(as_optional_pointer(low, p.grouping.count, p.given_low));
+    return as_optional_pointer(high, p.grouping.count, p.given_high);
+  }
+};
+
+struct Dequantize : Arguments {
+  Operand values = input("values"), scale = input("scale"), zero_point = input("zero_point");
+  Operand out = output("out");
+
+  int64_t group_rows = option("group_rows", 1), group_columns = option("group_columns", -1);
+  std::string_view dtype = option("dtype", "");  // not read: `out` has it
+
+  Status run(const auto& backend) const {
+    DequantizeParams p{};
+    JQ_TRY(as_matrix(values, kCodes, p.codes));
+    p.rows = values->rows();
+    p.columns = values->columns();
+    JQ_TRY(as_output(out, kFloats, p.rows, p.columns, p.out));
+    JQ_TRY(as_grouping(group_rows, group_columns, *values, scale, p.grouping));
+    JQ_TRY(as_optional_pointer(scale, p.grouping.count, p.scale));
+    JQ_TRY(as_optional_pointer(zero_point, p.grouping.count, p.zero_point));
+    return p.rows && p.columns ? backend.run(p) : Status{};
+  }
+};
+
+const Registration<Quantize> kQuantize("quantize", 1);
+const Registration<Dequantize> kDequantize("dequantize", 1);
+
 }  // namespace
-
-Status quantize(const Call& call, const Backend& backend) {
-  const auto& o = call.operands;
-  const Operands in = {o[0], o[1], o[2], o[3], o[4], o[5], o[6], o[7], o[8], o[9], o[10], o[11]};
-
-  QuantizeParams p{};
-  JQ_TRY(read_options(call.options, p));
-  JQ_REQUIRE(in.codes, "codes is missing");
-  p.rows = in.codes->rows();
-  p.columns = in.codes->columns();
-  const DType dtype = is_fp8(p.rule) ? DType::kFp8 : DType::kInt8;
-  JQ_TRY(as_output("codes", in.codes, {dtype}, p.rows, p.columns, p.codes));
-  JQ_TRY(read_producer(in, p));
-  JQ_TRY(read_scales(in, call.options, p));
-  if (p.transposed) JQ_TRY(check_transposed(p));
-  if (!p.rows || !p.columns) p.rows = p.columns = 0;  // only the scales are left to do
-  return p.grouping.count ? backend.quantize(p) : Status{};
-}
-
-Status dequantize(const Call& call, const Backend& backend) {
-  const auto& o = call.operands;
-  const auto& [codes, scale, zero_point, out] = std::tie(o[0], o[1], o[2], o[3]);
-
-  DequantizeParams p{};
-  JQ_TRY(as_matrix("codes", codes, kCodes, p.codes));
-  p.rows = codes->rows();
-  p.columns = codes->columns();
-  JQ_TRY(as_output("out", out, kFloats, p.rows, p.columns, p.out));
-  JQ_TRY(as_grouping(call.options, *codes, scale, p.grouping));
-  JQ_TRY(as_optional_pointer("scale", scale, p.grouping.count, p.scale));
-  JQ_TRY(as_optional_pointer("zero_point", zero_point, p.grouping.count, p.zero_point));
-  return p.rows && p.columns ? backend.dequantize(p) : Status{};
-}
-
 }  // namespace jq

@@ -1,35 +1,41 @@
 // Operations that prepare a weight for the product.
-#include <tuple>
+#include "core/params/weights.h"
 
-#include "ops/checks.h"
-#include "ops/operations.h"
+#include "ops/operation.h"
 
 namespace jq {
+namespace {
 
-Status sum_rows(const Call& call, const Backend& backend) {
-  const auto& o = call.operands;
-  const auto& [codes, index, sums] = std::tie(o[0], o[1], o[2]);
+struct SumRows : Arguments {
+  Operand values = input("values"), index = input("index"), sums = output("sums");
 
-  SumRowsParams p{};
-  JQ_TRY(as_matrix("codes", codes, {DType::kInt8}, p.codes));
-  JQ_TRY(as_stack(index, *codes, p.stack, p.rows));
-  p.columns = codes->columns();
-  p.matrix_stride = p.rows * p.codes.stride;
-  JQ_REQUIRE(sums, "sums is missing");
-  JQ_TRY(as_optional_pointer("sums", sums, p.rows, p.sums));
-  return p.rows ? backend.sum_rows(p) : Status{};
-}
+  Status run(const auto& backend) const {
+    SumRowsParams p{};
+    JQ_TRY(as_matrix(values, {DType::kInt8}, p.codes));
+    JQ_TRY(as_stack(index, *values, p.stack, p.rows));
+    p.columns = values->columns();
+    p.matrix_stride = p.rows * p.codes.stride;
+    JQ_TRY(require(sums));
+    JQ_TRY(as_optional_pointer(sums, p.rows, p.sums));
+    return p.rows ? backend.run(p) : Status{};
+  }
+};
 
-Status transpose(const Call& call, const Backend& backend) {
-  const auto& o = call.operands;
-  const auto& [codes, out] = std::tie(o[0], o[1]);
+struct Transpose : Arguments {
+  Operand values = input("values"), out = output("out");
 
-  TransposeParams p{};
-  JQ_TRY(as_matrix("codes", codes, kCodes, p.codes));
-  p.rows = codes->rows();
-  p.columns = codes->columns();
-  JQ_TRY(as_output("out", out, {p.codes.dtype}, p.columns, p.rows, p.out));
-  return p.rows && p.columns ? backend.transpose(p) : Status{};
-}
+  Status run(const auto& backend) const {
+    TransposeParams p{};
+    JQ_TRY(as_matrix(values, kCodes, p.codes));
+    p.rows = values->rows();
+    p.columns = values->columns();
+    JQ_TRY(as_output(out, {p.codes.dtype}, p.columns, p.rows, p.out));
+    return p.rows && p.columns ? backend.run(p) : Status{};
+  }
+};
 
+const Registration<SumRows> kSumRows("sum_rows", 1);
+const Registration<Transpose> kTranspose("transpose", 1);
+
+}  // namespace
 }  // namespace jq

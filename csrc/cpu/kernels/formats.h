@@ -26,7 +26,8 @@ template <class Visit>
 void with_float_type(DType dtype, Visit visit) {
   if (dtype == DType::kBfloat16) return visit(Bfloat16{});
   if (dtype == DType::kFloat16) return visit(Float16{});
-  visit(float{});
+  if (dtype == DType::kFloat32) return visit(float{});
+  no_kernel_for("dtype");
 }
 
 template <class Vector>

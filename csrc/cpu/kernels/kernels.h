@@ -3,9 +3,17 @@
 
 #include <cstddef>
 
+#include "core/params/quantize.h"
+#include "core/status.h"
 #include "cpu/panels.h"
 
 namespace jq::cpu {
+
+// The address of an element, whatever the matrix's dtype.
+inline std::byte* address(const Matrix& matrix, int64_t row, int64_t column = 0) {
+  return static_cast<std::byte*>(matrix.data) +
+         (row * matrix.stride + column) * size_of(matrix.dtype);
+}
 
 // The columns from `begin` to `end` of one row, whose groups are `group_columns` wide.
 struct RowPart {

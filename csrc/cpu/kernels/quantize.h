@@ -132,12 +132,18 @@ JQ_KERNEL void encode_row(const RowPart& part, Scalers scalers, int8_t* codes) {
 // Rules that differ only in how they get their scale share a loop.
 void encode(const RowPart& part, Rule rule, Scalers scalers, int8_t* codes) {
   with_float_type(part.dtype, [&]<class T>(T) {
-    const auto loop = has_zero_point(rule)        ? encode_row<Rule::kInt8StaticZeroPoint, T>
-                      : rule == Rule::kInt8Static ? encode_row<Rule::kInt8Static, T>
-                      : rule == Rule::kFp8Row     ? encode_row<Rule::kFp8Row, T>
-                      : is_fp8(rule)              ? encode_row<Rule::kFp8Static, T>
-                                                  : encode_row<Rule::kInt8Dynamic, T>;
-    loop(part, scalers, codes);
+    switch (rule) {
+      case Rule::kInt8StaticZeroPoint:
+      case Rule::kInt8DynamicZeroPoint:
+        return encode_row<Rule::kInt8StaticZeroPoint, T>(part, scalers, codes);
+      case Rule::kInt8Static: return encode_row<Rule::kInt8Static, T>(part, scalers, codes);
+      case Rule::kInt8Dynamic: return encode_row<Rule::kInt8Dynamic, T>(part, scalers, codes);
+      case Rule::kFp8Row: return encode_row<Rule::kFp8Row, T>(part, scalers, codes);
+      case Rule::kFp8Static:
+      case Rule::kFp8Tensor:
+      case Rule::kFp8Group: return encode_row<Rule::kFp8Static, T>(part, scalers, codes);
+    }
+    no_kernel_for("rule");
   });
 }
 
@@ -171,7 +177,8 @@ JQ_KERNEL void decode(const RowPart& part, const float* scale, const int32_t* ze
   with_float_type(dtype, [&]<class T>(T) {
     T* values = static_cast<T*>(out);
     if (part.dtype == DType::kFp8) return decode_row<Fp8>(part, scale, zero_point, values);
-    decode_row<int8_t>(part, scale, zero_point, values);
+    if (part.dtype == DType::kInt8) return decode_row<int8_t>(part, scale, zero_point, values);
+    no_kernel_for("dtype");
   });
 }
 

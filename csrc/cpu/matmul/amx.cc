@@ -1,11 +1,10 @@
 // Multiplies straight from the panel, while the next slab is fetched. oneDNN can only do one after
 // the other, which costs most where the rows are few.
-#include "cpu/matmul/amx.h"
-
 #include <cstring>
 #include <type_traits>
 
 #include "cpu/level.h"
+#include "cpu/matmul/engine.h"
 #include "cpu/matmul/tiles.h"
 #include "cpu/prefetch.h"
 #include "cpu/scratch.h"
@@ -101,11 +100,11 @@ class TileEngine final : public Engine {
         sums_(p.block_scaled ? b.stored_rows * kBandRowBytes : 0, threads) {}
 
   void multiply(const Slab& slab, bool, int member) override {
-    switch (slab.b_dtype) {
-      case DType::kInt8: return multiply_slab<true>(slab, slab.b, slab.totals, packed_);
-      case DType::kBfloat16: return multiply_slab<false>(slab, slab.b, slab.totals, packed_);
-      default: return multiply_fp8(slab, widened_.part(member), sums_.part(member));
-    }
+    const DType dtype = slab.b_dtype;
+    if (dtype == DType::kInt8) return multiply_slab<true>(slab, slab.b, slab.totals, packed_);
+    if (dtype == DType::kBfloat16) return multiply_slab<false>(slab, slab.b, slab.totals, packed_);
+    if (dtype == DType::kFp8) return multiply_fp8(slab, widened_.part(member), sums_.part(member));
+    no_kernel_for("dtype");
   }
 
  private:

@@ -53,8 +53,10 @@ dnnl::matmul::primitive_desc plan(Form form, int rows, int depth) {
     case Form::kInt8: return with(Type::s8, Type::s8, Tag::BA16a64b4a, Type::s32);
     case Form::kUint8: return with(Type::u8, Type::s8, Tag::BA16a64b4a, Type::s32);
     case Form::kBfloat16: return with(Type::bf16, Type::bf16, Tag::BA16a64b2a, Type::f32);
-    default: return with(Type::f32, Type::f32, Tag::BA16a64b, Type::f32);
+    case Form::kFloat32: return with(Type::f32, Type::f32, Tag::BA16a64b, Type::f32);
+    case Form::kInt16Pairs: break;
   }
+  no_kernel_for("form of activations");
 }
 
 struct Primitive {
@@ -216,7 +218,7 @@ std::string version() {
   return std::to_string(dnnl::version()->major) + "." + std::to_string(dnnl::version()->minor);
 }
 
-std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads, int64_t cache_size) {
+std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads) {
   const Form form = form_for(p);
   if (level() < (p.b.dtype == DType::kInt8 ? Level::kAvxVnni : Level::kAvx512Vnni)) return nullptr;
   if (p.k == 0 || p.m <= few_rows(p.b.dtype)) return nullptr;
@@ -233,7 +235,7 @@ std::unique_ptr<Engine> make_engine(const MatmulParams& p, int threads, int64_t 
   const CacheKey key = {form, depth, slab_depth, stored_rows};
   return std::make_unique<OneDnnEngine>(
       Blocking{form, slab_depth, rows, stored_rows, panels},
-      cache->get(key, cache_size, [&] { return make_primitives(key); }), p.b.dtype, threads);
+      cache->get(key, p.cache_size, [&] { return make_primitives(key); }), p.b.dtype, threads);
 }
 
 int64_t cached() { return cache->size(); }

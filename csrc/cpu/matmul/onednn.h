@@ -1,8 +1,6 @@
 // Products by oneDNN. Only a build with JQ_WITH_ONEDNN defines these functions.
 #pragma once
 
-#include <memory>
-
 #include "cpu/level.h"
 #include "cpu/matmul/engine.h"
 
@@ -14,7 +12,7 @@ Level start(Level limit);
 std::string version();
 
 // Null for a product that the vector kernels do better.
-std::unique_ptr<Engine> make_engine(const MatmulParams& params, int threads, int64_t cache_size);
+std::unique_ptr<Engine> make_engine(const MatmulParams& params, int threads);
 
 // How many sets of primitives are cached.
 int64_t cached();

@@ -1,12 +1,9 @@
-// Cuts a product into tasks, feeds an engine with slabs, and finishes each task while it is in
+// Splits a product into tasks, feeds an engine with slabs, and finishes each task while it is in
 // cache. A weight that is not packed is packed slab by slab, so it gives the same bits.
 #include <cstring>
-#include <memory>
 
 #include "cpu/backend.h"
-#include "cpu/bytes.h"
 #include "cpu/level.h"
-#include "cpu/matmul/amx.h"
 #include "cpu/matmul/engine.h"
 #include "cpu/matmul/onednn.h"
 #include "cpu/prefetch.h"
@@ -16,7 +13,6 @@ namespace jq::cpu {
 namespace {
 
 constexpr int64_t kPreparedBytes = 32 << 20;  // of activations, at a time
-constexpr int64_t kDefaultCacheSize = 128;
 
 class VectorEngine final : public Engine {
  public:
@@ -29,11 +25,10 @@ class VectorEngine final : public Engine {
   void (*const kernel_)(const Slab&);
 };
 
-std::unique_ptr<Engine> make_engine(const MatmulParams& p, bool packed, int threads,
-                                    [[maybe_unused]] int64_t cache_size) {
+std::unique_ptr<Engine> make_engine(const MatmulParams& p, bool packed, int threads) {
 #if JQ_WITH_ONEDNN
   if (auto engine = amx::make_engine(p, packed, threads)) return engine;
-  if (auto engine = onednn::make_engine(p, threads, cache_size)) return engine;
+  if (auto engine = onednn::make_engine(p, threads)) return engine;
 #endif
   const Kernels& k = kernels();
   const Form form = p.b.dtype == DType::kInt8 ? Form::kInt16Pairs : Form::kFloat32;
@@ -56,72 +51,77 @@ double nanoseconds(const MatmulParams& p) {
 
 class Product {
  public:
-  Product(const MatmulParams& params, bool packed, Threading threading, int64_t cache_size)
+  Product(const MatmulParams& params, Threading threading)
       : p_(params),
         kernels_(kernels()),
-        packed_(packed),
+        packed_(params.b_layout == Layout::kPanels),
         matrix_(params.stack.read()),
         depth_(round_up<int64_t>(params.k, kPanelDepthMultiple)),
         threading_(threading),
         team_(threading, nanoseconds(params)),
-        engine_(make_engine(params, packed, team_.size(), cache_size)),
-        cut_(engine_->blocking()),
-        block_bytes_(cut_.stored_rows * depth_ * size_of(cut_.form)),
+        engine_(make_engine(params, packed_, team_.size())),
+        blocking_(engine_->blocking()),
+        block_bytes_(blocking_.stored_rows * depth_ * size_of(blocking_.form)),
         blocks_at_once_(std::clamp<int64_t>(kPreparedBytes / (block_bytes_ + 1), 1, blocks())),
         prepared_(blocks_at_once_ * block_bytes_),
-        totals_(cut_.stored_rows * kPanelWidth * sizeof(float), team_.size() * cut_.panels),
+        totals_(blocking_.stored_rows * kPanelWidth * sizeof(float),
+                team_.size() * blocking_.panels),
         factors_(params.block_scaled
-                     ? scale_blocks(cut_.slab_depth) * cut_.block_rows * sizeof(float)
+                     ? scale_blocks(blocking_.slab_depth) * blocking_.block_rows * sizeof(float)
                      : 0,
                  team_.size()),
-        slabs_(packed ? 0 : cut_.slab_depth * kPanelWidth, team_.size()) {}
+        slabs_(packed_ ? 0 : blocking_.slab_depth * kPanelWidth, team_.size()) {}
 
   void run() {
-    const int64_t width = cut_.panels * kPanelWidth, across = ceil_div(p_.n, width);
+    const int64_t width = blocking_.panels * kPanelWidth, across = ceil_div(p_.n, width);
     for (int64_t first = 0; first < blocks(); first += blocks_at_once_) {
       const int64_t count = std::min(blocks_at_once_, blocks() - first);
       prepare(first, count);
       team_.run(count * across, [&](int64_t task, int member) {
         const int64_t block = task / across;
-        multiply(prepared_.part() + block * block_bytes_, (first + block) * cut_.block_rows,
+        multiply(prepared_.part() + block * block_bytes_, (first + block) * blocking_.block_rows,
                  task % across * width, member);
       });
     }
   }
 
  private:
-  int64_t blocks() const { return ceil_div<int64_t>(p_.m, cut_.block_rows); }
+  int64_t blocks() const { return ceil_div<int64_t>(p_.m, blocking_.block_rows); }
 
   static int scale_blocks(int depth) { return ceil_div(depth, kScaleBlock); }
 
-  int slab_depth(int64_t k) const { return int(std::min<int64_t>(cut_.slab_depth, depth_ - k)); }
+  int slab_depth(int64_t k) const {
+    return int(std::min<int64_t>(blocking_.slab_depth, depth_ - k));
+  }
 
-  int64_t slab_offset(int64_t k) const { return k * cut_.stored_rows * size_of(cut_.form); }
+  int64_t slab_offset(int64_t k) const {
+    return k * blocking_.stored_rows * size_of(blocking_.form);
+  }
 
   // Converts blocks of activations, each to [slab][stored_rows][the slab's depth].
   void prepare(int64_t first_block, int64_t count) const {
     const Team team(threading_, 0.08 * count * block_bytes_);
-    team.run(count * cut_.stored_rows, [&](int64_t task, int) {
-      const int64_t block = task / cut_.stored_rows, row = task % cut_.stored_rows;
-      const int64_t source = (first_block + block) * cut_.block_rows + row;
-      const bool exists = row < cut_.block_rows && source < p_.m;
-      for (int64_t k = 0; k < depth_; k += cut_.slab_depth) {
+    team.run(count * blocking_.stored_rows, [&](int64_t task, int) {
+      const int64_t block = task / blocking_.stored_rows, row = task % blocking_.stored_rows;
+      const int64_t a_row = (first_block + block) * blocking_.block_rows + row;
+      const bool exists = row < blocking_.block_rows && a_row < p_.m;
+      for (int64_t k = 0; k < depth_; k += blocking_.slab_depth) {
         const int depth = slab_depth(k);
         std::byte* out = prepared_.part() + block * block_bytes_ + slab_offset(k) +
-                         row * depth * size_of(cut_.form);
-        kernels_.prepare(exists ? address(p_.a, source, k) : nullptr, p_.a.dtype,
-                         exists ? int(std::min<int64_t>(depth, p_.k - k)) : 0, depth, cut_.form,
-                         out);
+                         row * depth * size_of(blocking_.form);
+        kernels_.prepare(exists ? address(p_.a, a_row, k) : nullptr, p_.a.dtype,
+                         exists ? int(std::min<int64_t>(depth, p_.k - k)) : 0, depth,
+                         blocking_.form, out);
       }
     });
   }
 
   void multiply(const std::byte* block, int64_t row, int64_t first_column, int member) const {
     Slab slab = {.b_dtype = p_.b.dtype,
-                 .rows = int(std::min<int64_t>(cut_.block_rows, p_.m - row))};
+                 .rows = int(std::min<int64_t>(blocking_.block_rows, p_.m - row))};
     const auto for_each_panel = [&](auto visit) {
-      for (int i = 0; i < cut_.panels && first_column + i * kPanelWidth < p_.n; ++i) {
-        slab.totals = totals_.part(member * cut_.panels + i);
+      for (int i = 0; i < blocking_.panels && first_column + i * kPanelWidth < p_.n; ++i) {
+        slab.totals = totals_.part(member * blocking_.panels + i);
         visit(first_column + i * kPanelWidth);
       }
     };
@@ -129,7 +129,7 @@ class Product {
       prefetch_scales(column);
       memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float));
     });
-    for (int64_t k = 0; k < depth_; k += cut_.slab_depth) {
+    for (int64_t k = 0; k < depth_; k += blocking_.slab_depth) {
       slab.a = block + slab_offset(k);
       slab.depth = slab_depth(k);
       engine_->expect(slab.a, slab.depth);
@@ -214,32 +214,24 @@ class Product {
   const Threading threading_;
   const Team team_;
   const std::unique_ptr<Engine> engine_;
-  const Blocking cut_;
+  const Blocking blocking_;
   const int64_t block_bytes_, blocks_at_once_;
   const Scratch prepared_, totals_, factors_, slabs_;
 };
 
-Status run(const MatmulParams& p, bool packed, Threading threading, int64_t cache_size) {
+}  // namespace
+
+Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
+  JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
   JQ_TRY(check_level());
   try {
-    Product(p, packed, threading, cache_size).run();
+    Product(p, threading_).run();
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const std::exception& error) {
     return failed(std::string("oneDNN: ") + error.what());
   }
   return {};
-}
-
-}  // namespace
-
-Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
-  JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
-  return run(p, false, threading_, kDefaultCacheSize);
-}
-
-Status CpuBackend::panel_matmul(const MatmulParams& p, int64_t cache_size) const {
-  return run(p, true, threading_, cache_size);
 }
 
 }  // namespace jq::cpu

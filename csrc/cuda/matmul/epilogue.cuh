@@ -2,7 +2,7 @@
 // bits from all of them.
 #pragma once
 
-#include "core/params.h"
+#include "core/params/matmul.h"
 #include "cuda/floats.cuh"
 
 namespace jq::cuda {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "core/params.h"
+#include "core/params/matmul.h"
 #include "cuda/device.h"
 
 namespace jq::cuda {

@@ -5,7 +5,7 @@
 
 #include <cuda.h>
 
-#include "core/params.h"
+#include "core/params/matmul.h"
 #include "core/status.h"
 
 namespace jq::cuda {

@@ -13,7 +13,7 @@ struct RowArguments {
   __device__ const RowArguments& unpack() const { return *this; }
 };
 
-// The little of that which the common forms use. Each 64 bytes of arguments that a kernel reads
+// The subset of `RowArguments` for the common forms. Each 64 bytes of arguments that a kernel reads
 // cost it a cache miss before its first load, so what the plain quantiser needs comes first.
 class CommonArguments {
  public:
@@ -38,7 +38,7 @@ class CommonArguments {
         rows_(p.rows),
         eps_(p.eps) {}
 
-  // The compiler sees through this, and drops the code for what is absent.
+  // Once this is inlined, the compiler drops the code for the fields that stay null.
   __device__ RowArguments unpack() const {
     QuantizeParams p = {};
     p.rule = rule_;

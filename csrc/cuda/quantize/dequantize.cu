@@ -1,5 +1,6 @@
 #include <cuda_fp8.h>
 
+#include "core/params/quantize.h"
 #include "cuda/backend.h"
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
@@ -45,7 +46,9 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizePa
 
 }  // namespace
 
-Status CudaBackend::dequantize(const DequantizeParams& p) const {
+template <>
+Status CudaBackend::run(const DequantizeParams& p) const {
+  if (p.codes.dtype != DType::kInt8 && p.codes.dtype != DType::kFp8) no_kernel_for("dtype");
   Queue queue;
   JQ_TRY(make_queue(stream_, queue));
   const auto kernel = with_float_type(p.out.dtype, []<class T>(T) { return dequantize_kernel<T>; });

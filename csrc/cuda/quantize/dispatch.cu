@@ -19,7 +19,7 @@ __global__ void clear_ranges(const QuantizeParams p) {
 __global__ void scales_from_ranges(const QuantizeParams p) {
   begin_kernel();
   const int64_t group = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (group < p.grouping.count) p.store_scaler(group, p.known_scaler(group));
+  if (group < p.grouping.count) p.store_scaler(group, p.load_scaler(group));
 }
 
 // Contiguous rows that share one scale are one long row, whose width suits the kernel better.
@@ -36,30 +36,31 @@ QuantizeParams join_rows(QuantizeParams p) {
 
 }  // namespace
 
-Status CudaBackend::quantize(const QuantizeParams& params) const {
+template <>
+Status CudaBackend::run(const QuantizeParams& params) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue));
   QuantizeParams p = join_rows(params);
   const bool empty = p.rows == 0 || p.columns == 0;
   const bool tiles = tiles_serve(p);
-  const auto run = [&](Pass pass) {
+  const auto run_pass = [&](Pass pass) {
     return empty ? Status{} : (tiles ? quantize_tiles : quantize_rows)(p, pass, queue);
   };
 
   if (is_short_run(p, queue.device)) return quantize_short_run(p, queue);
-  if (is_static(p.rule)) return run(Pass::kEncode);
+  if (is_static(p.rule)) return run_pass(Pass::kEncode);
 
   const Grid over_groups = {ceil_div<int64_t>(p.grouping.count, kThreads), kThreads};
   if (p.measures()) {
     if (!empty && (tiles ? tiles_fit_one_pass(p) : rows_fit_one_pass(p, queue.device))) {
-      return run(Pass::kWhole);
+      return run_pass(Pass::kWhole);
     }
     JQ_TRY(launch(clear_ranges, over_groups, queue, p));
-    JQ_TRY(run(Pass::kMeasure));
+    JQ_TRY(run_pass(Pass::kMeasure));
     p.given_high = p.scale;
     p.given_low = reinterpret_cast<const float*>(p.zero_point);
   }
-  JQ_TRY(run(Pass::kEncode));
+  JQ_TRY(run_pass(Pass::kEncode));
   return launch(scales_from_ranges, over_groups, queue, p);
 }
 

@@ -3,7 +3,7 @@
 
 #include <cuda_fp8.h>
 
-#include "core/params.h"
+#include "core/params/quantize.h"
 #include "cuda/chunk.cuh"
 
 namespace jq::cuda {

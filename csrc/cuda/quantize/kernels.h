@@ -1,7 +1,7 @@
 // The quantising kernels.
 #pragma once
 
-#include "core/params.h"
+#include "core/params/quantize.h"
 #include "cuda/device.h"
 
 namespace jq::cuda {

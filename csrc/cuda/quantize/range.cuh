@@ -1,7 +1,7 @@
 // Measures the range of a group: in a thread, over threads, and over blocks through memory.
 #pragma once
 
-#include "core/params.h"
+#include "core/params/quantize.h"
 #include "cuda/chunk.cuh"
 #include "cuda/quantize/reduce.cuh"
 

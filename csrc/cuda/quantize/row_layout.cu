@@ -32,9 +32,9 @@ int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
 
 RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   const Grouping& g = p.grouping;
-  const int lead = has_aligned_rows(form)  ? 0
-                   : form == Form::kRagged ? kEdgeChunks * kChunk
-                                           : kChunk - 1;
+  const int lead = has_aligned_rows(form)               ? 0
+                   : form == Form::kUnalignedBlockTeams ? kEdgeChunks * kChunk
+                                                        : kChunk - 1;
   const int group_chunks = ceil_div<int64_t>(g.group_columns + lead, kChunk);
   const bool shares_row =
       normalises(p.producer) || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
@@ -75,15 +75,16 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   return layout;
 }
 
-// As many as the chip holds at once, if that is fewer than the rows. The largest inputs have more
-// chunks to a thread instead, and a residual keeps memory busy without this.
-int count_walkers(const QuantizeParams& p, const Device& device, const RowLayout& layout) {
+// The blocks that fit on the chip at once, or 0 where the persistent kernel gains nothing: for few
+// rows, for threads with more chunks, and with a residual, whose loads keep memory busy anyway.
+int count_persistent_blocks(const QuantizeParams& p, const Device& device,
+                            const RowLayout& layout) {
   constexpr int kSchedulers = 4, kRegistersOfEach = 16 * 1024;
-  constexpr int kWarps = kSchedulers * (kRegistersOfEach / (kWalkerRegisters * kWarpSize));
+  constexpr int kWarps = kSchedulers * (kRegistersOfEach / (kPersistentRegisters * kWarpSize));
   const int resident = kWarps * kWarpSize / layout.threads;
-  const int walkers = resident * device.multiprocessors;
-  const bool suits = p.producer == Producer::kRmsNorm && layout.chunks <= kWalkerChunks;
-  return suits && resident > 1 && p.rows > walkers ? walkers : 0;
+  const int blocks = resident * device.multiprocessors;
+  const bool suits = p.producer == Producer::kRmsNorm && layout.chunks <= kPersistentChunks;
+  return suits && resident > 1 && p.rows > blocks ? blocks : 0;
 }
 
 std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Device& device) {
@@ -105,11 +106,11 @@ std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Devi
 
   const Form form = g.groups_across > 1 ? Form::kGroupTeams
                     : aligned           ? Form::kBlockTeams
-                                        : Form::kRagged;
+                                        : Form::kUnalignedBlockTeams;
   RowLayout layout = lay_out(p, device, form);
   const bool shares_row = normalises(p.producer) || (row_by_row && has_block_teams(form));
   if (shares_row && layout.blocks_per_row > 1) return std::nullopt;
-  layout.walkers = count_walkers(p, device, layout);
+  layout.persistent_blocks = count_persistent_blocks(p, device, layout);
   return layout;
 }
 
@@ -119,7 +120,7 @@ RowLayout lay_out_rows(const QuantizeParams& p, const Device& device) {
   if (const auto layout = lay_out_common_case(p, device)) return *layout;
   if (arrays_are_aligned(p)) {
     const RowLayout layout = lay_out(p, device, Form::kAligned);
-    // Only the last form can read a whole row again for its norm.
+    // Only `Form::kUnaligned` can read a whole row again for its norm.
     if (!normalises(p.producer) || layout.cluster == layout.blocks_per_row) return layout;
   }
   return lay_out(p, device, Form::kUnaligned);

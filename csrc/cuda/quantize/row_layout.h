@@ -9,28 +9,29 @@ namespace jq::cuda {
 
 inline constexpr int kMaxRowThreads = 512;
 inline constexpr int64_t kMaxGridRows = 65535;
-inline constexpr int kWalkerChunks = 4, kWalkerRegisters = 80;
+inline constexpr int kPersistentChunks = 4, kPersistentRegisters = 80;
 
 // The kernel is compiled in five forms. The first three serve what models do at every layer, on
 // 16-bit rows with symmetric codes, and know most of their layout at compile time.
 enum class Form : uint8_t {
-  kBlockTeams,  // a row has one scale, and is in one block unless the scale is static
-  kGroupTeams,  // a few lanes take a group of 128, and store 16 codes at a time
-  kRagged,      // as the first, for rows that are not aligned and have no norm
+  kBlockTeams,           // a row has one scale, and is in one block unless the scale is static
+  kGroupTeams,           // a few lanes take a group of 128, and store 16 codes at a time
+  kUnalignedBlockTeams,  // `kBlockTeams` for rows that are not aligned and have no norm
   kAligned,
   kUnaligned,
 };
 
 constexpr bool is_common(Form form) { return form < Form::kAligned; }
 constexpr bool has_aligned_rows(Form form) {
-  return form != Form::kRagged && form != Form::kUnaligned;
+  return form != Form::kUnalignedBlockTeams && form != Form::kUnaligned;
 }
 constexpr bool has_block_teams(Form form) {
-  return form == Form::kBlockTeams || form == Form::kRagged;
+  return form == Form::kBlockTeams || form == Form::kUnalignedBlockTeams;
 }
 
-// A ragged row's first and last eight elements are chunks of their own. They overlap the chunks in
-// between, whose codes are aligned; doing an element twice changes neither a range nor a code.
+// In `kUnalignedBlockTeams`, a row's first and last eight elements are chunks of their own. They
+// overlap the chunks in between, whose codes are aligned; doing an element twice changes neither a
+// range nor a code.
 inline constexpr int kEdgeChunks = 2;
 
 // The part of a group that lies in one row belongs to one or more teams. A team is a few lanes of a
@@ -44,10 +45,15 @@ struct RowLayout {
   int teams_per_block;
   int rows_per_block;  // more than one only if `threads` is at most 32
   int blocks_per_row;
-  int cluster;  // 1, or `blocks_per_row`
-  int walkers;  // if not 0, this many blocks walk down the rows
+  int cluster;            // 1, or `blocks_per_row`
+  int persistent_blocks;  // if not 0, this many blocks loop over the rows
   cutlass::FastDivmod teams_per_group;
 };
+
+constexpr bool is_compiled(Producer producer, DType dtype, Form form) {
+  if (form == Form::kUnalignedBlockTeams && normalises(producer)) return false;
+  return size_of(dtype) == 2 || !is_common(form);
+}
 
 // The most chunks that a thread holds, of each input.
 constexpr int max_chunks(Producer producer, DType dtype, Form form) {

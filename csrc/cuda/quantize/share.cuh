@@ -22,7 +22,7 @@ struct Share {
   bool leader;  // the first lane of a team that has elements
   int first_column, step;
   int begin, end;           // of the group, counted from `first_column`
-  bool holds_edge = false;  // in a ragged row, as its first chunk
+  bool holds_edge = false;  // as its first chunk; see `kEdgeChunks`
   int edge;                 // that chunk's column
 
   __device__ Share(const QuantizeParams& p, const RowLayout& layout, bool backwards) {
@@ -38,7 +38,7 @@ struct Share {
     return group + (kCommon ? row * p.grouping.groups_across : p.grouping.first_group_of_row(row));
   }
 
-  // Not for the edges of a ragged row.
+  // Not for edge chunks.
   __device__ Window<kAligned> window(int chunk) const { return {chunk * step, begin, end}; }
 
   // Starts to load the whole chunks, and makes the others zero.
@@ -95,7 +95,7 @@ struct Share {
       group = 0;
       step = kWarpSize * kChunk;  // a constant, so that one address serves all the chunks
       first_column = ((thread - lane) * layout.chunks + lane) * kChunk;
-      if (kForm == Form::kRagged) {
+      if (kForm == Form::kUnalignedBlockTeams) {
         first_column += -reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row)) % kChunk;
         first_column -= kEdgeChunks * kChunk;
         holds_edge = thread < kEdgeChunks;

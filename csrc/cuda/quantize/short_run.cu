@@ -16,7 +16,7 @@ __global__ void short_run_kernel(const Chunk<T>* x, const float* scale, Codes* c
   begin_kernel();
   const float given = *scale;
   Chunk<T> values[] = {x[min(index, chunks - 1)]};
-  keep_packed(values);  // or the load would wait for the scale, which may make it needless
+  keep_packed(values);  // keeps the compiler from delaying this load until the scale has come
   Codes own;
   with_encoder<T>({.rule = kRule}, static_scaler(given, 0),
                   [&](auto encode) { own = encode(widen(values[0])); });

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
     const int column = tile.across * kTile + threadIdx.x;
     if (threadIdx.x < kTile && column < layout.columns) {
       scalers[threadIdx.x % kChunk][threadIdx.x / kChunk] =
-          p.known_scaler(int64_t{tile.matrix} * layout.columns + column);
+          p.load_scaler(int64_t{tile.matrix} * layout.columns + column);
     }
   } else {
     const bool symmetric = !has_zero_point(p.rule);

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
-#include "cpu/bytes.h"
 #include "cpu/level.h"
 
 namespace jq::cpu {
 
 // Gives one thread the rows that are to be quantised, in the dtype of `x`.
-class RowSource {
+class RowReader {
  public:
   static constexpr int64_t kTransposedRows = 32;  // gathered at a time
 
@@ -23,7 +22,7 @@ class RowSource {
     return !p.transposed && !normalises(p.producer);
   }
 
-  RowSource(const QuantizeParams& params, const float* norm_weight, std::byte* buffer)
+  RowReader(const QuantizeParams& params, const float* norm_weight, std::byte* buffer)
       : p_(params), kernels_(kernels()), norm_weight_(norm_weight), buffer_(buffer) {}
 
   // Valid until the next call. Asking again for the same part costs nothing.
@@ -58,17 +57,21 @@ class RowSource {
     held_begin_ = begin;
     const DType dtype = p_.x.dtype;
     const std::byte* x = address(p_.x, row, begin);
-    if (p_.producer == Producer::kSiluMul) {
-      kernels_.silu_mul(x, address(p_.second, row, begin), dtype, end - begin,
-                        buffer_ + begin * size_of(dtype));
-      return buffer_;
+    switch (p_.producer) {
+      case Producer::kPlain: return address(p_.x, row);
+      case Producer::kSiluMul:
+        kernels_.silu_mul(x, address(p_.second, row, begin), dtype, end - begin,
+                          buffer_ + begin * size_of(dtype));
+        return buffer_;
+      case Producer::kAddRmsNorm:
+        kernels_.add(x, address(p_.second, row), dtype, p_.columns, address(p_.sum, row));
+        x = address(p_.sum, row);
+        [[fallthrough]];
+      case Producer::kRmsNorm:
+        kernels_.rms_norm(x, norm_weight_, p_.eps, dtype, p_.columns, buffer_);
+        return buffer_;
     }
-    if (p_.producer == Producer::kAddRmsNorm) {
-      kernels_.add(x, address(p_.second, row), dtype, p_.columns, address(p_.sum, row));
-      x = address(p_.sum, row);
-    }
-    kernels_.rms_norm(x, norm_weight_, p_.eps, dtype, p_.columns, buffer_);
-    return buffer_;
+    no_kernel_for("producer");
   }
 
   const QuantizeParams& p_;
