@@ -6,9 +6,15 @@ class Bridge:
     def __init__(self, tensor_type: type, /) -> None: ...
     def run(self, name: str, operands: tuple[Any, ...], options: dict[str, Any], /) -> None: ...
 
-def xla_handlers() -> dict[str, dict[str, Any]]:
-    """Operation name -> XLA platform -> handler capsule."""
+class Operation:
+    name: str
+    version: int
+    inputs: list[tuple[str, int]]  # each with its bit in the XLA attribute `present`
+    outputs: list[tuple[str, int]]
+    options: list[tuple[str, int | float | str]]  # each with its default
+    def xla_handlers(self) -> dict[str, Any]: ...  # a capsule for each platform
 
+def operations() -> list[Operation]: ...
 def cpu_kernels() -> str: ...
 def cpu_levels() -> list[str]:
     """The values of JAXQUANT_CPU_LEVEL up to the one in use, which is the last."""

@@ -22,10 +22,8 @@ DType to_dtype(ffi::DataType type) {
 
 Array to_array(const ffi::AnyBuffer& buffer) {
   const auto shape = buffer.dimensions();
-  return {buffer.untyped_data(),
-          to_dtype(buffer.element_type()),
-          {shape.begin(), shape.size()},
-          nullptr};
+  const DType dtype = to_dtype(buffer.element_type());
+  return {buffer.untyped_data(), dtype, {shape.begin(), shape.size()}, nullptr};
 }
 
 std::optional<OptionValue> to_option(const ffi::Dictionary& attributes, std::string_view name) {

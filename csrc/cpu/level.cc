@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <optional>
 
 #include "cpu/matmul/onednn.h"
 #include "cpu/threads.h"

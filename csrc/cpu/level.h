@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "core/status.h"
 #include "cpu/kernels/kernels.h"
 
 namespace jq::cpu {

@@ -25,12 +25,12 @@ Status as_table(const Operand& operand, bool stacked, int64_t rows, const Matmul
   return {};
 }
 
-Status as_scratch(const Operand& operand, int64_t rows, const MatmulParams& p, Matrix& scratch) {
+Status as_scratch(const Operand& operand, int64_t rows, const MatmulParams& p, Matrix& copy) {
   if (!operand) return {};
   const int64_t columns = round_up<int64_t>(p.k, kOperandAlignment);
   JQ_TRY(check_dense(operand, {p.a.dtype}, rows * columns));
-  scratch = {operand->data, columns, p.a.dtype};
-  JQ_REQUIRE(scratch.rows_aligned(kOperandAlignment), operand.error("is not aligned"));
+  copy = {operand->data, columns, p.a.dtype};
+  JQ_REQUIRE(copy.rows_aligned(kOperandAlignment), operand.error("is not aligned"));
   return {};
 }
 
@@ -151,7 +151,7 @@ struct ScaledMatmul : Product {
     a = input("a"), a_scale = input("a_scale"), a_zero_point = input("a_zero_point");
     b = input("b"), b_scale = input("b_scale"), b_sums = input("b_sums");
     bias = input("bias"), index = input("index");
-    out = output("out"), a_scratch = output("a_scratch"), b_scratch = output("b_scratch");
+    out = output("out"), a_scratch = scratch("a_scratch"), b_scratch = scratch("b_scratch");
   }
 };
 
@@ -160,8 +160,8 @@ struct Linear : Product {
   explicit Linear(const Arguments& arguments) : Product{arguments} {
     x = input("x"), b = input("b"), b_scale = input("b_scale");
     bias = input("bias"), index = input("index");
-    out = output("out"), a = output("codes"), a_scale = output("codes_scale");
-    b_scratch = output("b_scratch");
+    out = output("out"), a = scratch("codes"), a_scale = scratch("codes_scale");
+    b_scratch = scratch("b_scratch");
   }
 };
 
@@ -171,7 +171,7 @@ struct PanelMatmul : Product {
     a = input("a"), a_scale = input("a_scale"), a_zero_point = input("a_zero_point");
     b = input("panels"), b_scale = input("b_scale"), b_sums = input("b_sums");
     bias = input("bias"), index = input("index"), out = output("out");
-    const Operand codes = output("codes"), codes_scale = output("codes_scale");
+    const Operand codes = scratch("codes"), codes_scale = scratch("codes_scale");
     if (!a_scale) x = a, a = codes, a_scale = codes_scale;
     layout = "panels";
   }

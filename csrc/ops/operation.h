@@ -59,14 +59,19 @@ class Arguments {
     return {call_.operands.at(operands_++), name};
   }
 
-  Operand output(const char* name) {  // a result, or scratch
-    if (described_) described_->outputs.emplace_back(name, operands_);
+  // Results are listed before scratch arrays, even if they were declared later.
+  Operand output(const char* name, bool is_scratch = false) {
+    if (described_) {
+      auto& outputs = described_->outputs;
+      outputs.emplace(is_scratch ? outputs.end() : outputs.begin() + results_++, name, operands_);
+    }
     return {call_.operands.at(operands_++), name};
   }
 
-  // A bool travels as an integer.
+  Operand scratch(const char* name) { return output(name, true); }
+
   template <class T>
-  auto option(const char* name, T fallback) {
+  auto option(const char* name, T fallback) {  // a bool travels as an integer
     using Real = std::conditional_t<std::is_floating_point_v<T>, double, std::string_view>;
     using Value = std::conditional_t<std::is_integral_v<T>, int64_t, Real>;
     if (described_) described_->options.emplace_back(name, Value(fallback));
@@ -76,7 +81,7 @@ class Arguments {
  private:
   const Call& call_;
   Operation* described_;
-  int operands_ = 0, options_ = 0;
+  int operands_ = 0, results_ = 0, options_ = 0;
 };
 
 template <class Declaration>

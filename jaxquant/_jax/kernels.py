@@ -18,9 +18,10 @@ from jaxquant._basics.types import Array
 from jaxquant._jax.call import Call, Inputs, Results, Runner, as_call, present, with_absent
 from jaxquant._jax.rules.common import RULES
 from jaxquant._ops.framework import NO_CUDA_MESSAGE
-from jaxquant._ops.operation import OPERATIONS, Operation, Spec
+from jaxquant._ops.operation import Operation, Spec
 
-TARGETS = {each: f"jaxquant_{name}_v{each.version}" for name, each in OPERATIONS.items()}
+_NATIVE = {each.name: each for each in _core.operations()}
+TARGETS = {name: f"jaxquant_{name}_v{each.version}" for name, each in _NATIVE.items()}
 
 _KERNEL = Primitive("jaxquant_kernel")
 _KERNEL.multiple_results = True
@@ -61,14 +62,15 @@ def _attribute(value: bool | int | float | str) -> Any:
 def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
     if call.operation.gpu_error and platform != "cpu":
         raise ValueError(call.operation.gpu_error)
-    if platform not in _HANDLERS[call.operation.name]:
+    native = _NATIVE[call.operation.name]
+    if platform not in native.xla_handlers():
         raise ValueError(NO_CUDA_MESSAGE)
     outputs = call.outputs(ctx.avals_in)
     written = outputs.results + outputs.scratch
-    slots = [name in call.names for name in call.operation.inputs]
-    slots += [spec is not None for spec in written]
-    attributes = {**call.options._asdict(), "present": sum(bit << i for i, bit in enumerate(slots))}
-    results = jax.ffi.ffi_lowering(TARGETS[call.operation])(
+    bits = [bit for name, bit in native.inputs if name in call.names]
+    bits += [bit for (_, bit), spec in zip(native.outputs, written, strict=False) if spec]
+    attributes = {**call.options._asdict(), "present": sum(1 << bit for bit in bits)}
+    results = jax.ffi.ffi_lowering(TARGETS[native.name])(
         ctx.replace(avals_out=_avals(written)),
         *operands,
         **{name: _attribute(value) for name, value in attributes.items()},
@@ -76,9 +78,8 @@ def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
     return results[: len(ctx.avals_out)]
 
 
-_HANDLERS = _core.xla_handlers()
-for _operation, _target in TARGETS.items():
-    for _platform, _handler in _HANDLERS[_operation.name].items():
+for _name, _target in TARGETS.items():
+    for _platform, _handler in _NATIVE[_name].xla_handlers().items():
         jax.ffi.register_ffi_target(_target, _handler, platform=_platform)
 
 _KERNEL.def_abstract_eval(_abstract_eval)

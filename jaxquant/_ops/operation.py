@@ -63,7 +63,6 @@ class Operation:
     rule: Callable[..., Outputs]
     results: tuple[str, ...] = ("out",)
     scratch: tuple[str, ...] = ()
-    version: int = 1  # raised when an operand or an option changes its meaning
     gpu_error: str | None = None  # why it cannot run on a GPU, if it is for the CPU alone
     native: bool = True  # or else JAX composes it of other operations
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant._ops.operation import OPERATIONS
 
 from support import data, model
 from support.checks import case
@@ -44,7 +45,7 @@ FREE_WIDTH = ("scaled_matmul", "linear", "sum_rows")
 def test_each_buffer_of_each_operation_is_checked(on, record, spoiler):
     bridge, calls = record(every_operation, **on.put(model.inputs()))
     cpu_only = {"panel_matmul"} if on.platform == "cuda" else set()
-    assert {name for name, _, _ in calls} == set(jq._core.xla_handlers()) - cpu_only
+    assert {name for name, _, _ in calls} == set(OPERATIONS) - cpu_only
     for name, operands, options in calls:
         for slot, tensor in enumerate(operands):
             spoilt = None if tensor is None else SPOILERS[spoiler](tensor)
@@ -63,18 +64,44 @@ def test_malformed_calls(on, record):
         (("sort", operands, options), "unknown operation"),
         ((name, operands[:8], options), "codes is missing"),
         ((name, operands * 2, options), "too many operands"),
-        ((name, operands, {}), "option producer is missing"),
+        ((name, operands, options | {"from_a_later_release": 1}), "unknown option from_a_later"),
+        ((name, operands, options | {"eps": "small"}), "eps has the wrong type"),
+        ((name, operands, options | {"producer": "gelu"}), "unknown producer gelu"),
         ((name, operands, options | {"rule": "int4"}), "unknown rule int4"),
         ((name, operands, options | {"group_columns": 0}), "out of range"),
         ((name, operands, options | {"group_columns": 2}), "one entry for each group"),
     ):
         with pytest.raises(ValueError, match=message):
             bridge.run(*call)
-    for value in (None, 2**64, b"int8"):
+    for value in (None, b"int8"):
         with pytest.raises(TypeError, match="an option is no string"):
             bridge.run(name, operands, options | {"rule": value})
     with pytest.raises(TypeError, match="no tensor"):
         bridge.run(name, (np.ones((4, 8), np.float32), *operands[1:]), options)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_python_declares_what_the_native_operation_does(name):
+    ours, [native] = OPERATIONS[name], [each for each in jq._core.operations() if each.name == name]
+    assert list(ours.inputs) == list(dict(native.inputs))
+    assert [*ours.results, *ours.scratch] == list(dict(native.outputs))
+    defaults = dict(native.options)
+    for option, kind in ours.options.__annotations__.items():
+        assert issubclass(kind, type(defaults[option])), option
+    assert ours.options._field_defaults.items() <= defaults.items()
+
+
+@pytest.mark.only("jax")
+def test_options_that_a_program_lacks_take_their_defaults(on):
+    x = on.put(data.floats((4, 8)))
+    shapes = jax.ShapeDtypeStruct((4, 8), "int8"), jax.ShapeDtypeStruct((4, 1), "float32")
+    call = jax.ffi.ffi_call("jaxquant_quantize_v1", shapes)
+    codes, scale = call(x, present=np.int64(0b11_0000_0001))
+    expected = jq.quantize(x, "int8")
+    np.testing.assert_array_equal(codes, expected.values)
+    np.testing.assert_array_equal(scale, expected.scale)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="unknown option later"):
+        jax.block_until_ready(call(x, present=np.int64(0b11_0000_0001), later=np.int64(1)))
 
 
 @pytest.mark.only("torch", "cuda")

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxquant import _core
 from jaxquant._jax.kernels import TARGETS
 from jaxquant._ops.operation import OPERATIONS
 
@@ -25,6 +26,7 @@ from support.oracle import FP8
 
 FUNCTIONS = (*data.PRODUCERS, "quantize_weight", "dequantize", "scaled_matmul", "linear")
 FUNCTIONS += ("cutlass_scaled_mm", "onednn_mm")
+NATIVE = {each.name: each for each in _core.operations()}
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", FP8, *data.FLOATS)
 INTEGERS = (-(2**63), -2, -1, 0, 1, 2, 8, 64, 127, 128, 2**31 - 2**20, 2**31, 2**63 - 1)
 REALS = (0.0, -1.0, 1e300, math.inf, math.nan)
@@ -34,6 +36,7 @@ CHOICES = {
         *(f"int8_{mode}{end}" for mode in ("static", "dynamic") for end in ("", "_zero_point")),
         *(f"fp8_{mode}" for mode in ("static", "tensor", "row", "group")),
     ),
+    "layout": ("rows", "panels", ""),
     "plan": ("portable", "portable m=7", "streaming", "persistent m=128 n=1", "portable n=-1", "?"),
 }
 MARGIN = 1024  # elements, on each side of an array
@@ -193,7 +196,7 @@ def run_handler(on, call, present):
     types = {str: str, float: np.float64, int: np.int64, bool: np.int64}
     attributes = {name: types[type(value)](value) for name, value in call.options.items()}
     handler = jax.ffi.ffi_call(
-        TARGETS[OPERATIONS[call.name]],
+        TARGETS[call.name],
         [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs.values()],
     )
     try:
@@ -215,7 +218,8 @@ def test_xla_handlers_do_what_the_bridge_does(on, dice, record, function, find_t
         call = call._replace(operands=narrowed)
         if not any(x is not None and x.size for x in call.operands[call.inputs :]):
             continue
-        present = sum(1 << slot for slot, x in enumerate(call.operands) if x is not None)
+        bits = [bit for _, bit in NATIVE[call.name].inputs + NATIVE[call.name].outputs]
+        present = sum(1 << bits[slot] for slot, x in enumerate(call.operands) if x is not None)
         dense = [None if x is None else dense_layout(x) for x in call.operands]
         with case(call):
             expected = checked_results(on_torch, bridge, call, dense)

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxquant import vllm_ops
+from jaxquant import _core, vllm_ops
 from jaxquant._jax.kernels import TARGETS
+from jaxquant._ops.operation import OPERATIONS
 
 from support import data
 
@@ -58,8 +59,8 @@ def test_operands_and_options_of_the_native_calls():
     """XLA finds operands by position and options by name; torch finds both by name."""
     product = "out_dtype block_scaled fast_accum plan"
     found = {
-        target: (" ".join(operation.inputs), " ".join(operation.options._fields))
-        for operation, target in TARGETS.items()
+        TARGETS[name]: (" ".join(operation.inputs), " ".join(operation.options._fields))
+        for name, operation in OPERATIONS.items()
     }
     assert found == {
         "jaxquant_quantize_v1": (
@@ -79,3 +80,20 @@ def test_operands_and_options_of_the_native_calls():
             "out_dtype n cache_size block_scaled",
         ),
     }
+
+
+def test_released_operands_keep_their_bits_in_present():
+    scaled = "b_scale b_sums bias index out"
+    released = {
+        "quantize": "x second weight scale zero_point amax_limit low high "
+        "codes out_scale out_zero_point total",
+        "dequantize": "values scale zero_point out",
+        "scaled_matmul": f"a a_scale a_zero_point b {scaled} a_scratch b_scratch",
+        "linear": "x b b_scale bias index out codes codes_scale b_scratch",
+        "sum_rows": "values index sums",
+        "transpose": "values out",
+        "panel_matmul": f"a a_scale a_zero_point panels {scaled} codes codes_scale",
+    }
+    bits = {each.name: dict(each.inputs + each.outputs) for each in _core.operations()}
+    for name, text in released.items():
+        assert [bits[name][operand] for operand in text.split()] == list(range(len(text.split())))

@@ -224,13 +224,7 @@ class Product {
 Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
   JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
   JQ_TRY(check_level());
-  try {
-    Product(p, threading_).run();
-  } catch (const std::bad_alloc&) {
-    throw;
-  } catch (const std::exception& error) {
-    return failed(std::string("oneDNN: ") + error.what());
-  }
+  Product(p, threading_).run();
   return {};
 }
 
