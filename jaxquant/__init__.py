@@ -3,7 +3,6 @@
 from jaxquant import _moved, vllm_ops  # noqa: F401
 from jaxquant._api.dot_general import dot_general
 from jaxquant._api.exchange import to_jax, to_torch
-from jaxquant._api.export import export_checks
 from jaxquant._api.fused import add_rms_norm_quantize, rms_norm_quantize, silu_mul_quantize
 from jaxquant._api.linear import linear
 from jaxquant._api.matmul import scaled_matmul
@@ -12,6 +11,7 @@ from jaxquant._api.quantize import dequantize, quantize
 from jaxquant._api.quantized import Quantized
 from jaxquant._api.weights import quantize_weight
 from jaxquant._basics.groups import PER_COLUMN, PER_ROW, PER_TENSOR
+from jaxquant._jax.kernels import export_checks
 
 __version__ = "0.1.0"
 

@@ -5,10 +5,6 @@ import sys
 from jaxquant._api import packed, quantized
 from jaxquant._models import conversion
 
-sys.modules.update(
-    {
-        "jaxquant._conversion": conversion,
-        "jaxquant._packed": packed,
-        "jaxquant._quantized": quantized,
-    }
-)
+sys.modules["jaxquant._conversion"] = conversion
+sys.modules["jaxquant._packed"] = packed
+sys.modules["jaxquant._quantized"] = quantized

@@ -5,8 +5,7 @@ from jaxquant._api.operands import as_index, check_shapes
 from jaxquant._api.packed import Packed, checked_layout
 from jaxquant._basics.arguments import unless_number
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
-from jaxquant._ops.layouts import ROWS
-from jaxquant._ops.matmul import MatmulOptions
+from jaxquant._ops.matmul import LINEAR, MatmulOptions
 from jaxquant._ops.operation import check_shape, spec_of
 
 
@@ -29,12 +28,12 @@ def float_linear(
     layout = checked_layout("w", w)
 
     def packed(x: Array, values: Array, bias: Array | None, index: Array | None) -> Array:
-        options = MatmulOptions(dtype, block_scaled=False, fast_accum=False)
-        return layout.matmul(framework.run, options, x, values, bias=bias, index=index)
+        options = MatmulOptions(dtype, False, False, "", *layout)
+        return framework.run(LINEAR, options, x=x, b=values, bias=bias, index=index)[0]
 
     def plain(x: Array, values: Array, bias: Array | None, index: Array | None) -> Array:
-        return framework.float_linear(x, layout.as_rows(values), bias, index, dtype)
+        return framework.float_linear(x, layout.as_rows(values, x.shape[-1]), bias, index, dtype)
 
-    if layout == ROWS:  # the framework's own product reads those
+    if layout.in_rows:  # the framework's own product reads those
         return plain(x, values, bias, index)
     return framework.unless_differentiated(packed, plain, x, values, bias, index)

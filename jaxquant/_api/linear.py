@@ -21,7 +21,7 @@ from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
 from jaxquant._ops.framework import FrozenWeight
-from jaxquant._ops.matmul import MatmulOptions
+from jaxquant._ops.matmul import LINEAR, MatmulOptions
 
 
 def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
@@ -110,7 +110,7 @@ def _quantize_and_multiply(
         out = multiply("x", a, weight, fixed_bias, out_dtype, fast_accum, index)
     else:
         inputs = {"b_scale": weight.scale, "bias": fixed_bias, "index": index}
-        options = MatmulOptions(out_dtype, block_scaled, fast_accum)
-        out = weight.layout.matmul(framework.run, options, fixed_x, weight.values, **inputs)
+        options = MatmulOptions(out_dtype, block_scaled, fast_accum, "", *weight.layout)
+        (out,) = framework.run(LINEAR, options, x=fixed_x, b=weight.values, **inputs)
     frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, weight.layout)
     return framework.straight_through(out, x, bias, frozen)

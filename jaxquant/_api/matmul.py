@@ -11,7 +11,7 @@ from jaxquant._api.shortcut import run_product
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype, dtype_name
 from jaxquant._ops.framework import Framework
-from jaxquant._ops.matmul import MatmulOptions
+from jaxquant._ops.matmul import SCALED_MATMUL, MatmulOptions
 from jaxquant._ops.operation import NoOptions
 from jaxquant._ops.weights import SUM_ROWS
 
@@ -61,8 +61,8 @@ def multiply(
         "bias": bias,
         "index": index,
     }
-    options = MatmulOptions(out_dtype, block_scaled, fast_accum, plan)
-    return b.layout.matmul(framework.run, options, a.values, b.values, **inputs)
+    options = MatmulOptions(out_dtype, block_scaled, fast_accum, plan, *b.layout)
+    return framework.run(SCALED_MATMUL, options, a=a.values, b=b.values, **inputs)[0]
 
 
 def scaled_matmul(

@@ -49,7 +49,7 @@ def as_weight(name: str, w: Any) -> Weight:
             raise ValueError(f"{name} was packed with shape {shape} and has been cut since")
         layout = checked_layout(name, w)
     check_quantized(name, q, shape)
-    if shape is not None and layout == ROWS and q.shape[-1] != aligned_depth(shape[-1]):
+    if shape is not None and layout.in_rows and q.shape[-1] != aligned_depth(shape[-1]):
         raise ValueError(f"{name} was packed with K = {shape[-1]} and has been cut since")
     if q.zero_point is not None:
         raise ValueError(f"{name} has a zero point, which only activations may have")

@@ -60,7 +60,7 @@ def checked_layout(name: str, w: Packed | Array) -> layouts.Layout:
         )
     if framework.is_off_cpu(w._values):
         raise ValueError(f"{name}: {layouts.WRONG_DEVICE_MESSAGE}")
-    return layouts.Layout((n, k), w._cache_size)
+    return layouts.Layout("panels", n, w._cache_size)
 
 
 def pack(w: Quantized | Packed | Array) -> Packed:

@@ -111,7 +111,6 @@ def _split_amax_limit(framework: Framework, amax_limit: Any) -> tuple[float, Arr
 def prepare(
     producer: Producer,
     dtype: DTypeLike,
-    *,
     group: Group | None = None,
     scale: Array | float | None = None,
     zero_point: Array | int | None = None,
@@ -165,16 +164,7 @@ def quantize(
         symmetric: `False` computes a zero point too.
         amax_limit: caps the largest magnitude that a dynamic symmetric scale is made from.
     """
-    request = prepare(
-        Producer(x),
-        dtype,
-        group=group,
-        scale=scale,
-        zero_point=zero_point,
-        symmetric=symmetric,
-        amax_limit=amax_limit,
-    )
-    return request.run()[0]
+    return prepare(Producer(x), dtype, group, scale, zero_point, symmetric, amax_limit).run()[0]
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = "float32") -> Array:

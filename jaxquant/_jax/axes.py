@@ -19,6 +19,7 @@ class LogicalAxes(NamedTuple):
     inputs: dict[str, Labels]
     results: list[Labels]
     tiles: dict[str | None, int]  # a shard of these axes must be a multiple of the tile
+    gathers_weight: bool = False  # whether smaller shards of it are all-gathered first (FSDP)
     batch: Labels = ()  # the axes that `vmap` added
 
 

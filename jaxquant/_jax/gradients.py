@@ -65,7 +65,7 @@ def _tangent(static: _Static, primals: Sequence[Array], tangents: Sequence[Array
     out = arrays["out"]
     terms: list[Array] = []
     if (x := moving.get("x")) is not None:
-        b = static.layout.as_rows(arrays["b"])
+        b = static.layout.as_rows(arrays["b"], x.shape[-1])
         options = Options(out.dtype.name, static.block_scaled, b.shape[-1] - x.shape[-1])
         weight = {"b": b, "b_scale": arrays["b_scale"], "index": arrays.get("index")}
         terms += run(DEQUANTIZED_MATMUL, options, x=x, **weight)

@@ -32,6 +32,11 @@ def run_kernel(operation: Operation, options: Any, **inputs: Array | None) -> Re
     return with_absent(_KERNEL.bind(*arrays, call=call), call.outputs(arrays))
 
 
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts this package's kernels."""
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS.values()]
+
+
 def _avals(specs: Sequence[Spec | None]) -> list[Any]:
     return [jax.core.ShapedArray(spec.shape, jnp.dtype(spec.dtype)) for spec in present(specs)]
 
@@ -60,8 +65,7 @@ def _attribute(value: bool | int | float | str) -> Any:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
-    if call.operation.gpu_error and platform != "cpu":
-        raise ValueError(call.operation.gpu_error)
+    RULES[call.operation].check_platform(call.options, platform)
     native = _NATIVE[call.operation.name]
     if platform not in native.xla_handlers():
         raise ValueError(NO_CUDA_MESSAGE)

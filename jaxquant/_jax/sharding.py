@@ -49,7 +49,7 @@ def _logical_axes(call: Call, arrays: Sequence[Any]) -> LogicalAxes:
         name: (*(batch[level] for level in call.levels(name)), *axes.inputs[name])
         for name in call.names
     }
-    return LogicalAxes(inputs, [batch + labels for labels in axes.results], axes.tiles, batch)
+    return axes._replace(inputs=inputs, results=[batch + own for own in axes.results], batch=batch)
 
 
 def _fsdp_axes(given: AxisSpec, needed: AxisSpec, shape: Sequence[int], mesh: Any) -> AxisSpec:
@@ -91,7 +91,7 @@ def _partition(
 
     inputs = [axis_spec(labels, axis_map) for labels in axes.inputs.values()]
     fsdp: AxisSpec = ()
-    if RULES[call.operation].gathers_weight and not within:
+    if axes.gathers_weight and not within:
         slot = call.names.index(call.operation.having(Role.WEIGHT)[0])
         *leading, n, k = inputs[slot]
         fsdp = _fsdp_axes(given[slot], inputs[slot], shapes[slot], mesh)

@@ -6,13 +6,13 @@ from jaxquant._basics.types import Array
 from jaxquant._jax.axes import AxisSpec, MeshAxes
 from jaxquant._jax.call import Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, pick
-from jaxquant._ops.operation import Operation, Role
+from jaxquant._ops.operation import OF_WEIGHT, Operation, Role
 
 
 def _gather_weight(operation: Operation, inputs: Inputs, fsdp: AxisSpec) -> Inputs:
     """Gathers one matrix and not its stack. It goes as int8, since XLA would widen fp8."""
     (weight,), (index,) = operation.having(Role.WEIGHT), operation.having(Role.INDEX)
-    stacked = operation.having(Role.WEIGHT, Role.WEIGHT_SCALE, Role.WEIGHT_SUMS)
+    stacked = operation.having(*OF_WEIGHT)
     layer = inputs.pop(index, None)
     inputs |= {name: pick(inputs[name], layer) for name in stacked if name in inputs}
     codes = lax.bitcast_convert_type(inputs[weight], "int8")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
 from jaxquant._basics.types import CODES, FLOATS, INT8, Shape, ceil_div
+from jaxquant._ops.layouts import ROWS, Layout
 from jaxquant._ops.operation import Input, Operation, Outputs, Role, Spec, check_matrix, check_shape
 from jaxquant._ops.quantize import QuantizeOptions, choose_rule
 
@@ -16,6 +17,13 @@ class MatmulOptions(NamedTuple):
     block_scaled: bool
     fast_accum: bool
     plan: str = ""  # forces a CUDA kernel, for tests and tuning; see csrc/cuda/matmul/plan.h
+    layout: str = ROWS.name
+    n: int = ROWS.n
+    cache_size: int = ROWS.cache_size
+
+    @property
+    def b_layout(self) -> Layout:
+        return Layout(self.layout, self.n, self.cache_size)
 
 
 def activation_options(dtype: str, block_scaled: bool) -> QuantizeOptions:
@@ -24,20 +32,15 @@ def activation_options(dtype: str, block_scaled: bool) -> QuantizeOptions:
     return QuantizeOptions(choose_rule(dtype, group), *group)
 
 
-def activation_scale(x: Spec, block_scaled: bool) -> Spec:
-    """Scratch for the scales of those codes."""
-    *rows, k = x.shape
-    return Spec((*rows, ceil_div(k, BLOCK) if block_scaled else 1), "float32")
-
-
 def aligned_depth(k: int) -> int:
     return ceil_div(k, ALIGNMENT) * ALIGNMENT
 
 
-def _aligned_copy(shape: Shape, dtype: str) -> Spec | None:
+def _aligned_copy(options: MatmulOptions, shape: Shape, dtype: str) -> Spec | None:
     """Scratch for an operand whose rows cannot all be aligned where they are."""
     depth = aligned_depth(shape[-1])
-    return None if depth == shape[-1] else Spec((*shape[:-1], depth), dtype)
+    needed = options.b_layout.in_rows and depth != shape[-1]
+    return Spec((*shape[:-1], depth), dtype) if needed else None
 
 
 def check_weight_and_bias(k: int, b: Spec, bias: Spec | None) -> None:
@@ -51,22 +54,31 @@ def check_weight_and_bias(k: int, b: Spec, bias: Spec | None) -> None:
 
 
 def _product(options: MatmulOptions, a: Spec, b: Spec, bias: Spec | None) -> Spec:
-    check_weight_and_bias(a.shape[-1], b, bias)
-    return Spec((*a.shape[:-1], b.shape[-2]), options.out_dtype)
+    if options.b_layout.in_rows:
+        check_weight_and_bias(a.shape[-1], b, bias)
+        return Spec((*a.shape[:-1], b.shape[-2]), options.out_dtype)
+    check_shape("bias", bias, (options.n,), FLOATS)
+    out = Spec((*a.shape[:-1], options.n), options.out_dtype)
+    check_matrix("the result", out, FLOATS)
+    return out
 
 
 def _scaled_matmul_rule(options: MatmulOptions, a: Spec, b: Spec, **others: Spec) -> Outputs:
     check_matrix("a", a, CODES)
     out = _product(options, a, b, others.get("bias"))
-    return Outputs((out,), (_aligned_copy(a.shape, a.dtype), _aligned_copy(b.shape[-2:], b.dtype)))
+    copies = _aligned_copy(options, *a), _aligned_copy(options, b.shape[-2:], b.dtype)
+    return Outputs((out,), copies)
 
 
 def _linear_rule(options: MatmulOptions, x: Spec, b: Spec, **others: Spec) -> Outputs:
     check_matrix("x", x, FLOATS)
     out = _product(options, x, b, others.get("bias"))
-    codes = Spec((*x.shape[:-1], aligned_depth(x.shape[-1])), b.dtype)
-    scale = activation_scale(x, options.block_scaled)
-    return Outputs((out,), (codes, scale, _aligned_copy(b.shape[-2:], b.dtype)))
+    if b.dtype in FLOATS:
+        return Outputs((out,))
+    *rows, k = x.shape
+    codes = Spec((*rows, aligned_depth(k)), b.dtype)
+    scale = Spec((*rows, ceil_div(k, BLOCK) if options.block_scaled else 1), "float32")
+    return Outputs((out,), (codes, scale, _aligned_copy(options, b.shape[-2:], b.dtype)))
 
 
 # The rows of `b` may be padded past K. `a_scale` and `a_zero_point` have one row, or one for each
@@ -88,7 +100,8 @@ SCALED_MATMUL = Operation(
     scratch=("a_scratch", "b_scratch"),
 )
 
-# Quantises `x` dynamically to suit `b`, and multiplies.
+# Quantises `x` dynamically to suit `b`, and multiplies. A float `b`, which only panels may be,
+# has no scale and meets `x` as it is.
 LINEAR = Operation(
     "linear",
     {"x": Input(Role.DATA, strided=True), **SCALED_MATMUL.select("b", "b_scale", "bias", "index")},

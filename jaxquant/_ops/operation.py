@@ -43,6 +43,10 @@ class Role(enum.Enum):
     PARAMETER = enum.auto()  # the same for every row of the data
 
 
+OF_DATA = Role.DATA, Role.DATA_SCALE
+OF_WEIGHT = Role.WEIGHT, Role.WEIGHT_SCALE, Role.WEIGHT_SUMS
+
+
 class Input(NamedTuple):
     role: Role
     strided: bool = False  # its rows may lie any distance apart
@@ -63,7 +67,6 @@ class Operation:
     rule: Callable[..., Outputs]
     results: tuple[str, ...] = ("out",)
     scratch: tuple[str, ...] = ()
-    gpu_error: str | None = None  # why it cannot run on a GPU, if it is for the CPU alone
     native: bool = True  # or else JAX composes it of other operations
 
     def __post_init__(self) -> None:

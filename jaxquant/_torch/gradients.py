@@ -33,7 +33,7 @@ def refuse_tangents(*tensors: Tensor | None) -> None:
 
 
 def _dequantize(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
-    values = weight.layout.as_rows(pick(weight.values, weight.layer))
+    values = weight.layout.as_rows(pick(weight.values, weight.layer), depth)
     scale = pick(weight.scale, weight.layer)
     options = dtype_name(dtype), *weight_group(weight.block_scaled, scale)
     floats: Tensor = OPERATORS[DEQUANTIZE.name](values[:, :depth], scale, None, *options)[0]

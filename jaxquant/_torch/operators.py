@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from jaxquant._ops.framework import NO_GRADIENT_MESSAGE
+from jaxquant._ops.matmul import MatmulOptions
 from jaxquant._ops.operation import OPERATIONS, Operation
 from jaxquant._torch import bridge
 
@@ -83,3 +84,21 @@ def _define(operation: Operation) -> Any:
 
 
 OPERATORS = {name: _define(operation) for name, operation in OPERATIONS.items()}
+
+
+def _panel_matmul(a: Any, a_scale: Any, a_zero_point: Any, *others: Any) -> Any:
+    """Programs that the first release exported call this for a weight in the CPU's panels."""
+    b, b_scale, b_sums, bias, index, out_dtype, n, cache_size, block_scaled = others
+    options = MatmulOptions(out_dtype, block_scaled, False, "", "panels", n, cache_size)
+    if a_scale is None:
+        return OPERATORS["linear"](a, b, b_scale, bias, index, *options)
+    inputs = a, a_scale, a_zero_point, b, b_scale, b_sums, bias, index
+    return OPERATORS["scaled_matmul"](*inputs, *options)
+
+
+LIBRARY.define(
+    "_panel_matmul(Tensor? a, Tensor? a_scale, Tensor? a_zero_point, Tensor? panels, "
+    "Tensor? b_scale, Tensor? b_sums, Tensor? bias, Tensor? index, str out_dtype, int n, "
+    "int cache_size, bool block_scaled) -> Tensor[]"
+)
+LIBRARY.impl("_panel_matmul", _panel_matmul, "CompositeImplicitAutograd")

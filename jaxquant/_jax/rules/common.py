@@ -22,8 +22,8 @@ class Rules(NamedTuple):
     reference: Callable[..., Results] | None
     # What a device does when these mesh axes shard an axis that some result lacks.
     reduce: Callable[[Runner, Inputs, MeshAxes], Results] | None = None
-    # Whether a weight that arrives in smaller shards than the call needs is all-gathered (FSDP).
-    gathers_weight: bool = False
+    # Raises if the kernels of this platform cannot take these options.
+    check_platform: Callable[[Any, str], None] = lambda options, platform: None
     # For an operation that is not native: its lowering on one device of a platform.
     expand: Callable[[Run, Call, str | None], Callable[..., list[Array]]] | None = None
 

@@ -75,6 +75,4 @@ def _expand(run: Run, call: Call, platform: str | None) -> Callable[..., list[Ar
 DEQUANTIZED_MATMUL = Operation(
     "dequantized_matmul", LINEAR.select("x", "b", "b_scale", "index"), Options, _rule, native=False
 )
-RULES[DEQUANTIZED_MATMUL] = Rules(
-    _axes, loop, None, reduce=sum_partial_products, gathers_weight=True, expand=_expand
-)
+RULES[DEQUANTIZED_MATMUL] = Rules(_axes, loop, None, reduce=sum_partial_products, expand=_expand)

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._basics.groups import BLOCK, WEIGHT_BLOCK
-from jaxquant._basics.types import CODES, INT8, Array, ceil_div, check_dtype
-from jaxquant._jax.axes import LogicalAxes, MeshAxes, Specs, label_by_role, numbered
+from jaxquant._basics.types import CODES, FLOATS, INT8, Array, ceil_div, check_dtype
+from jaxquant._jax.axes import Labels, LogicalAxes, MeshAxes, Specs, label_by_role, numbered
 from jaxquant._jax.call import Call, Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, Rules, loop_over_stack, pick, with_batch_axis
 from jaxquant._jax.rules.quantize import quantize, quantize_shard, spread
+from jaxquant._ops.layouts import WRONG_DEVICE_MESSAGE
 from jaxquant._ops.matmul import LINEAR, SCALED_MATMUL, MatmulOptions, activation_options
-from jaxquant._ops.operation import Role, Spec
+from jaxquant._ops.operation import OF_DATA, OF_WEIGHT, Role, Spec
 from jaxquant._ops.quantize import QUANTIZE
 
 _F32 = jnp.float32
@@ -21,27 +22,35 @@ def product_axes(call: Call, inputs: Specs, padded: bool, backward: bool = False
     rows = numbered(len(inputs[call.operation.having(Role.DATA)[0]].shape) - 1)
     k = None if padded else "k"  # the shards of a padded weight would not match the data's
     inner, outer = ("n", k) if backward else (k, "n")
-    labels = {
-        **dict.fromkeys((Role.DATA, Role.DATA_SCALE), (*rows, inner)),
-        **dict.fromkeys((Role.WEIGHT, Role.WEIGHT_SCALE, Role.WEIGHT_SUMS), (None, "n", k)),
-        Role.BIAS: ("n",),
-        Role.INDEX: (),
-    }
+    labels = dict.fromkeys(OF_DATA, (*rows, inner)) | dict.fromkeys(OF_WEIGHT, (None, "n", k))
+    labels |= {Role.BIAS: ("n",), Role.INDEX: ()}
     tiles: dict[str | None, int] = {}
     if call.options.block_scaled:
         tiles = {"k": BLOCK, "n": BLOCK if inputs["b_scale"].shape[-2] != 1 else 1}
-    return LogicalAxes(label_by_role(call.operation, inputs, labels), [(*rows, outer)], tiles)
+    own = label_by_role(call.operation, inputs, labels)
+    return LogicalAxes(own, [(*rows, outer)], tiles, gathers_weight=True)
 
 
 def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
     data, weight = (inputs[name] for name in call.operation.having(Role.DATA, Role.WEIGHT))
-    return product_axes(call, inputs, padded=data.shape[-1] != weight.shape[-1])
+    if call.options.b_layout.in_rows:
+        return product_axes(call, inputs, padded=data.shape[-1] != weight.shape[-1])
+    # Panels stay whole, and only the data's rows can be sharded.
+    rows, whole = (*numbered(len(data.shape) - 1), None), (None,) * 4
+    others = *OF_WEIGHT, Role.BIAS, Role.INDEX
+    labels: dict[Role, Labels] = dict.fromkeys(OF_DATA, rows) | dict.fromkeys(others, whole)
+    return LogicalAxes(label_by_role(call.operation, inputs, labels), [rows], {})
 
 
-def batch_product(op: Runner, mapped: Inputs, shared: Inputs, rank: int = 2) -> Results:
-    by_row = op.operation.having(Role.DATA, Role.DATA_SCALE)
+def _check_platform(options: MatmulOptions, platform: str) -> None:
+    if platform != "cpu" and not options.b_layout.in_rows:
+        raise ValueError(WRONG_DEVICE_MESSAGE)
+
+
+def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
+    by_row = op.operation.having(*OF_DATA)
     if any(name not in by_row for name in mapped):
-        return loop_over_stack(op, mapped, shared, rank)
+        return loop_over_stack(op, mapped, shared, rank=2 if op.options.b_layout.in_rows else 3)
     rows = with_batch_axis(mapped, {name: a for name, a in shared.items() if name in by_row})
     leading = rows[op.operation.having(Role.DATA)[0]].shape[:-1]
     rows = {name: jnp.broadcast_to(a, (*leading, a.shape[-1])) for name, a in rows.items()}
@@ -63,16 +72,15 @@ def sum_partial_products(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
             case role:
                 raise NotImplementedError(f"a sum over devices has no place for {name}, a {role}")
     (partial,) = op.with_options(out_dtype="float32")(**before)
-    return (add_bias(lax.psum(partial, over), bias, op.options.out_dtype),)
+    return (_add_bias(lax.psum(partial, over), bias, op.options.out_dtype),)
 
 
 def _linear_shard(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
     if op.options.block_scaled:  # no group spans two devices
         return sum_partial_products(op, inputs, over)
     quantizer = activation_options(inputs["b"].dtype.name, block_scaled=False)
-    a, a_scale, *_ = quantize_shard(
-        Runner(op.run, QUANTIZE, quantizer), {"x": inputs.pop("x")}, over
-    )
+    x = {"x": inputs.pop("x")}
+    a, a_scale, *_ = quantize_shard(Runner(op.run, QUANTIZE, quantizer), x, over)
     inputs |= {"a": a, "a_scale": a_scale}
     return sum_partial_products(op._replace(operation=SCALED_MATMUL), inputs, over)
 
@@ -110,14 +118,14 @@ def _block_product(a: Array, a_scale: Array, b: Array, b_scale: Array) -> Array:
     return lax.fori_loop(0, blocks, add_block, total)
 
 
-def add_bias(out: Array, bias: Array | None, dtype: str) -> Array:
+def _add_bias(out: Array, bias: Array | None, dtype: str) -> Array:
     """Ends a product whose scaled sums are in float32."""
     if bias is not None:
         out += lax.broadcast_to_rank(bias.astype(_F32), out.ndim)
     return out.astype(dtype)
 
 
-def scaled_matmul(
+def _scaled_matmul(
     options: MatmulOptions,
     a: Array,
     a_scale: Array,
@@ -128,6 +136,7 @@ def scaled_matmul(
     bias: Array = None,
     index: Array = None,
 ) -> tuple[Array]:
+    b = options.b_layout.as_rows(b, a.shape[-1])
     b, b_scale, b_sums = (pick(table, index) for table in (b, b_scale, b_sums))
     b = b[:, : a.shape[-1]]
 
@@ -141,15 +150,17 @@ def scaled_matmul(
         if a_zero_point is not None:
             out = _minus_product(out, a_zero_point, along_n(b_sums))
         out = out.astype(_F32) * a_scale * along_n(b_scale)
-    return (add_bias(out, bias, options.out_dtype),)
+    return (_add_bias(out, bias, options.out_dtype),)
 
 
-def linear(options: MatmulOptions, x: Array, b: Array, **others: Array) -> tuple[Array]:
+def _linear(options: MatmulOptions, x: Array, b: Array, **others: Array) -> tuple[Array]:
+    if b.dtype.name in FLOATS:
+        b = pick(options.b_layout.as_rows(b, x.shape[-1]), others.get("index"))
+        out = jnp.inner(x.astype(_F32), b.astype(_F32))
+        return (_add_bias(out, others.get("bias"), options.out_dtype),)
     a, a_scale, _, _ = quantize(activation_options(b.dtype.name, options.block_scaled), x)
-    return scaled_matmul(options, a, a_scale, b, **others)
+    return _scaled_matmul(options, a, a_scale, b, **others)
 
 
-RULES[SCALED_MATMUL] = Rules(
-    _axes, batch_product, scaled_matmul, reduce=sum_partial_products, gathers_weight=True
-)
-RULES[LINEAR] = Rules(_axes, batch_product, linear, reduce=_linear_shard, gathers_weight=True)
+RULES[SCALED_MATMUL] = Rules(_axes, _batch, _scaled_matmul, sum_partial_products, _check_platform)
+RULES[LINEAR] = Rules(_axes, _batch, _linear, _linear_shard, _check_platform)

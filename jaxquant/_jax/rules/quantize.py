@@ -20,7 +20,7 @@ from jaxquant._jax.axes import (
 )
 from jaxquant._jax.call import Call, Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, Rules, loop, with_batch_axis
-from jaxquant._ops.operation import Role, Spec
+from jaxquant._ops.operation import OF_DATA, Role, Spec
 from jaxquant._ops.quantize import (
     DEQUANTIZE,
     QUANTIZE,
@@ -257,7 +257,7 @@ def _dequantize_axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalA
 
 def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     """Each example becomes one or more matrices of a stack, with scales of their own."""
-    by_row = op.operation.having(Role.DATA, Role.DATA_SCALE)
+    by_row = op.operation.having(*OF_DATA)
     if any(name not in by_row for name in mapped):
         return loop(op, mapped, shared)
     inputs = with_batch_axis(mapped, {name: a for name, a in shared.items() if name in by_row})
