@@ -4,9 +4,8 @@ from typing import Unpack
 
 from jaxquant._api.float_linear import float_linear
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.matmul import multiply
+from jaxquant._api.matmul import multiply, run_product
 from jaxquant._api.operands import (
-    Weight,
     as_index,
     as_weight,
     check_product,
@@ -16,7 +15,6 @@ from jaxquant._api.operands import (
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantize import Producer, QuantizeKeywords, check_keywords, prepare
 from jaxquant._api.quantized import Quantized, check_quantized
-from jaxquant._api.shortcut import run_product
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
@@ -73,26 +71,15 @@ def _linear(
             raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
         return float_linear(x, w, bias, out_dtype, index)
     weight = as_weight("w", w)
-    if not isinstance(x, Quantized):
-        return _quantize_and_multiply(x, weight, bias, out_dtype, fast_accum, index, as_quantize)
-    _refuse_options("x is already Quantized", as_quantize)
-    check_quantized("x", x)
-    framework = framework_of("x", x.values, bias=bias)
-    out_dtype = "bfloat16" if out_dtype is None else out_dtype
-    out = multiply("x", x, weight, framework.stop_gradient(bias), out_dtype, fast_accum, index)
-    frozen = FrozenWeight(weight.values, weight.scale, None, False, weight.layout)  # not read
-    return framework.straight_through(out, None, bias, frozen)
+    if isinstance(x, Quantized):
+        _refuse_options("x is already Quantized", as_quantize)
+        check_quantized("x", x)
+        framework = framework_of("x", x.values, bias=bias)
+        out_dtype = "bfloat16" if out_dtype is None else out_dtype
+        out = multiply("x", x, weight, framework.stop_gradient(bias), out_dtype, fast_accum, index)
+        frozen = FrozenWeight(weight.values, weight.scale, None, False, weight.layout)  # not read
+        return framework.straight_through(out, None, bias, frozen)
 
-
-def _quantize_and_multiply(
-    x: Array,
-    weight: Weight,
-    bias: Array | None,
-    out_dtype: DTypeLike | None,
-    fast_accum: bool,
-    index: Array | int | None,
-    as_quantize: QuantizeKeywords,
-) -> Array:
     framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
     check_dtype("x", x.dtype, FLOATS)
     check_product("x", tuple(x.shape), weight, bias, index)

@@ -1,13 +1,15 @@
 """The product of two quantised arrays."""
 
+import functools
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.operands import Weight, as_index, as_weight, check_product, is_block_scaled
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantized import Quantized, check_quantized
-from jaxquant._api.shortcut import run_product
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype, dtype_name
 from jaxquant._ops.framework import Framework
@@ -63,6 +65,22 @@ def multiply(
     }
     options = MatmulOptions(out_dtype, block_scaled, fast_accum, plan, *b.layout)
     return framework.run(SCALED_MATMUL, options, a=a.values, b=b.values, **inputs)[0]
+
+
+def run_product(function: Callable[..., Array], a: Any, *others: Any) -> Array:
+    """Calls `function(a, b, bias, out_dtype, fast_accum, index)`; eager torch may replay it."""
+    torch = sys.modules.get("torch")
+    first = a.values if type(a) is Quantized else a
+    if torch is None or type(first) is not torch.Tensor or torch.compiler.is_compiling():
+        return function(a, *others)
+    return _replayer()(function, a, *others)
+
+
+@functools.cache
+def _replayer() -> Callable[..., Array]:
+    from jaxquant._api.torch_replay import run_or_replay
+
+    return run_or_replay
 
 
 def scaled_matmul(

@@ -4,20 +4,15 @@ import math
 from typing import Any
 
 from jaxquant._api.frameworks import framework_of
+from jaxquant._basics import groups
 from jaxquant._basics.arguments import as_int32, in_float32_range, is_number, unless_number
-from jaxquant._basics.groups import (
-    Group,
-    check_scale_shape,
-    group_counts,
-    infer_group,
-    stored_group,
-)
+from jaxquant._basics.groups import Group
 from jaxquant._basics.types import FLOATS, INT8, Array, Shape, check_dtype
 from jaxquant._ops.framework import Framework
 
 
 def _fit(framework: Framework, name: str, array: Array, shape: Shape, group: Group) -> Array:
-    counts = group_counts(shape, group)
+    counts = groups.group_counts(shape, group)
     shared_shape = (1,) * len(shape[:-2]) + counts
     own = tuple(array.shape)
     if own == shared_shape:
@@ -26,7 +21,7 @@ def _fit(framework: Framework, name: str, array: Array, shape: Shape, group: Gro
         return framework.broadcast_to(array.reshape(()), shared_shape)
     if len(own) == 1 and 1 in counts and own[0] == math.prod(counts):
         return array.reshape(shared_shape)
-    check_scale_shape(name, own, shape, group)
+    groups.check_scale_shape(name, own, shape, group)
     return array
 
 
@@ -58,7 +53,7 @@ def as_scales(
     if is_number(scale):
         scale = framework.full((), in_float32_range(scale), "float32", like)
     check_dtype("scale", scale.dtype, FLOATS)
-    group = stored_group(shape, group or infer_group(tuple(scale.shape), shape))
+    group = groups.stored_group(shape, group or groups.infer_group(tuple(scale.shape), shape))
     scale = _fit(framework, "scale", framework.astype(scale, "float32"), shape, group)
     if zero_point is None:
         return scale, None, group

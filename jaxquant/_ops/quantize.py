@@ -3,13 +3,8 @@
 import math
 from typing import NamedTuple
 
-from jaxquant._basics.groups import (
-    PER_ROW,
-    PER_TENSOR,
-    Group,
-    check_scale_shape,
-    dynamic_scale_shape,
-)
+from jaxquant._basics import groups
+from jaxquant._basics.groups import Group
 from jaxquant._basics.types import CODES, FLOATS, FP8, INT8, Shape, check_dtype
 from jaxquant._ops.operation import Input, Operation, Outputs, Role, Spec, check_matrix, check_shape
 
@@ -45,7 +40,7 @@ def choose_rule(dtype: str, group: Group, *, static: bool = False, zero_point: b
         return f"int8_{'static' if static else 'dynamic'}{'_zero_point' if zero_point else ''}"
     if static:
         return "fp8_static"
-    return {PER_TENSOR: "fp8_tensor", PER_ROW: "fp8_row"}.get(group, "fp8_group")
+    return {groups.PER_TENSOR: "fp8_tensor", groups.PER_ROW: "fp8_row"}.get(group, "fp8_group")
 
 
 def codes_shape(producer: str, transposed: bool, x: Spec, second: Spec | None) -> Shape:
@@ -73,11 +68,11 @@ def _quantize_rule(options: QuantizeOptions, x: Spec, **others: Spec) -> Outputs
     codes = Spec(shape, SCALE_RULES[options.rule])
     total = x if options.producer == "add_rms_norm" else None
     if scale := others.get("scale"):
-        check_scale_shape("scale", scale.shape, shape, group)
+        groups.check_scale_shape("scale", scale.shape, shape, group)
         check_shape("zero_point", others.get("zero_point"), scale.shape, ["int32"])
         return Outputs((codes, None, None, total))
 
-    scale_shape = dynamic_scale_shape(shape, group, options.stack_axes)
+    scale_shape = groups.dynamic_scale_shape(shape, group, options.stack_axes)
     check_shape("amax_limit", others.get("amax_limit"), (), ["float32"])
     check_shape("low", others.get("low"), scale_shape, ["float32"])
     check_shape("high", others.get("high"), scale_shape, ["float32"])
@@ -90,7 +85,7 @@ def _dequantize_rule(
 ) -> Outputs:
     check_matrix("values", values, CODES)
     group = options.group_rows, options.group_columns
-    check_scale_shape("scale", scale.shape, values.shape, group)
+    groups.check_scale_shape("scale", scale.shape, values.shape, group)
     check_shape("zero_point", zero_point, scale.shape, ["int32"])
     return Outputs((Spec(values.shape, options.dtype),))
 

@@ -17,6 +17,9 @@ from jaxquant._torch.operators import OPERATORS
 
 class Torch(Framework):
     noun = "torch tensor"
+    straight_through = staticmethod(gradients.straight_through)
+    unless_differentiated = staticmethod(gradients.unless_differentiated)
+    is_column_major = staticmethod(bridge.is_column_major)
 
     def run(
         self, operation: Operation, options: Any, **inputs: Array | None
@@ -31,17 +34,6 @@ class Torch(Framework):
 
     def stop_gradient(self, array: Array | None) -> Array:
         return array.detach() if array is not None and array.requires_grad else array
-
-    def straight_through(
-        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
-    ) -> Array:
-        gradients.refuse_tangents(x, bias)
-        return gradients.straight_through(out, x, bias, weight)
-
-    def unless_differentiated(
-        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
-    ) -> Array:
-        return (plain if gradients.is_differentiated(*arrays) else fast)(*arrays)
 
     def is_on_one_cpu(self, array: Array) -> bool:
         return bool(array.is_cpu)
@@ -75,9 +67,6 @@ class Torch(Framework):
         padded = array.new_zeros(shape)
         padded[tuple(slice(size) for size in array.shape)] = array
         return padded
-
-    def is_column_major(self, matrix: Array) -> bool:
-        return bridge.is_column_major(matrix)
 
     def lay_out(self, codes: Array) -> Array:
         # The compiler cannot ask where a tensor starts.

@@ -21,9 +21,12 @@ def _has_tangent(*tensors: Tensor | None) -> bool:
     )
 
 
-def is_differentiated(*tensors: Tensor | None) -> bool:
-    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    return wanted or _has_tangent(*tensors)
+def _requires_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def unless_differentiated(fast: Any, plain: Any, *arrays: Tensor | None) -> Any:
+    return (plain if _requires_grad(*arrays) or _has_tangent(*arrays) else fast)(*arrays)
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:
@@ -81,6 +84,7 @@ class _StraightThrough(torch.autograd.Function):
 def straight_through(
     out: Tensor, x: Tensor | None, bias: Tensor | None, weight: FrozenWeight
 ) -> Tensor:
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, bias)):
+    refuse_tangents(x, bias)
+    if _requires_grad(x, bias):
         out = _StraightThrough.apply(out, x, bias, *weight)  # type: ignore[no-untyped-call]
     return out

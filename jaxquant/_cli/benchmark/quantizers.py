@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxquant as jq
-from jaxquant._basics.groups import Group
+from jaxquant._basics.groups import Group, group_counts
 from jaxquant._basics.types import Array, Shape, dtype_name
 from jaxquant._cli.benchmark import reference
 from jaxquant._cli.benchmark.cases import Problem
@@ -46,7 +46,7 @@ class Quantizer(NamedTuple):
         codes = {"silu": (rows, columns // 2), "weight": (columns, rows)}.get(self.producer, shape)
         result = self._result(
             jax.ShapeDtypeStruct(codes, dtype_name(self.dtype)),
-            jax.ShapeDtypeStruct(reference.scale_shape(codes, GROUPS[self.mode]), "float32"),
+            jax.ShapeDtypeStruct(group_counts(codes, GROUPS[self.mode]), "float32"),
             jax.ShapeDtypeStruct(shape, "bfloat16"),
         )
         return Problem(tuple(operands), result, self.error, tolerance=1.0)

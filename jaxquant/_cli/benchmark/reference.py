@@ -6,17 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._api.quantized import Quantized
-from jaxquant._basics.groups import Group
+from jaxquant._basics.groups import Group, group_counts
 from jaxquant._basics.types import Array, Shape, dtype_name
 
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 # For the programs that make inputs and check results, whose own speed does not matter.
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _PRODUCER_SLACK = 0.02  # a fused producer rounds to bfloat16 up to three times
-
-
-def scale_shape(shape: Shape, group: Group) -> Shape:
-    return tuple(1 if tile == -1 else size // tile for size, tile in zip(shape, group, strict=True))
 
 
 def _tiles(x: Array, counts: Shape) -> Array:
@@ -28,7 +24,7 @@ def _times(x: Array, scale: Array) -> Array:
 
 
 def dynamic_scale(x: Array, dtype: str, group: Group) -> Array:
-    amax = jnp.abs(_tiles(x, scale_shape(x.shape, group))).max(axis=(1, 3))
+    amax = jnp.abs(_tiles(x, group_counts(x.shape, group))).max(axis=(1, 3))
     return jnp.maximum(amax, 1e-10) / LARGEST_CODE[dtype]
 
 

@@ -1,7 +1,7 @@
 """What an operation's rules consist of, and the pieces that several of them use."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax

@@ -9,15 +9,7 @@ from jax import lax
 
 from jaxquant._basics.groups import Group, dynamic_scale_shape
 from jaxquant._basics.types import FP8, INT8, Array, Shape
-from jaxquant._jax.axes import (
-    Labels,
-    LogicalAxes,
-    MeshAxes,
-    Specs,
-    broadcast_labels,
-    label_by_role,
-    numbered,
-)
+from jaxquant._jax import axes
 from jaxquant._jax.call import Call, Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, Rules, loop, with_batch_axis
 from jaxquant._ops.operation import OF_DATA, Role, Spec
@@ -106,7 +98,7 @@ def _group_maxima(keys: Array, group: Group, scale_shape: Shape) -> Array:
     return keys
 
 
-def _measure(options: QuantizeOptions, values: Array, over: MeshAxes = ()) -> Any:
+def _measure(options: QuantizeOptions, values: Array, over: axes.MeshAxes = ()) -> Any:
     """Each group's `low` and `high`, as `QUANTIZE` takes them, also over these mesh axes."""
     group = options.group_rows, options.group_columns
     scale_shape = dynamic_scale_shape(values.shape, group, options.stack_axes)
@@ -230,29 +222,31 @@ def _dequantize(
     return ((steps * spread(scale, values.shape, group)).astype(options.dtype),)
 
 
-def _tiles(options: Any, labels: Labels, scale: Spec) -> dict[str | None, int]:
+def _tiles(options: Any, labels: axes.Labels, scale: Spec) -> dict[str | None, int]:
     group = options.group_columns, options.group_rows
     sides = zip(labels[::-1], scale.shape[::-1], group, strict=False)
     return {label: tile for label, count, tile in sides if count != 1}
 
 
-def _quantize_axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
-    labels = numbered(len(results[0].shape))
+def _quantize_axes(call: Call, inputs: axes.Specs, results: list[Spec]) -> axes.LogicalAxes:
+    labels = axes.numbered(len(results[0].shape))
     # Rows stay whole for a norm, which must sum in one device's order, and for gate and up that
     # lie side by side, which would land on different devices.
     if "weight" in inputs or (call.options.producer == "silu_mul" and "second" not in inputs):
         labels = (*labels[:-1], None)
     by_role = {Role.DATA: labels, Role.DATA_SCALE: labels, Role.PARAMETER: (None,)}
-    own = label_by_role(call.operation, inputs, by_role)
+    own = axes.label_by_role(call.operation, inputs, by_role)
     own["x"] = labels[::-1] if call.options.transposed else labels
     tiles = _tiles(call.options, labels, inputs.get("scale") or results[1])
-    return LogicalAxes(own, [broadcast_labels(labels, result) for result in results], tiles)
+    return axes.LogicalAxes(
+        own, [axes.broadcast_labels(labels, result) for result in results], tiles
+    )
 
 
-def _dequantize_axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
-    labels = numbered(len(results[0].shape))
-    own = label_by_role(call.operation, inputs, {Role.DATA: labels, Role.DATA_SCALE: labels})
-    return LogicalAxes(own, [labels], _tiles(call.options, labels, inputs["scale"]))
+def _dequantize_axes(call: Call, inputs: axes.Specs, results: list[Spec]) -> axes.LogicalAxes:
+    labels = axes.numbered(len(results[0].shape))
+    own = axes.label_by_role(call.operation, inputs, {Role.DATA: labels, Role.DATA_SCALE: labels})
+    return axes.LogicalAxes(own, [labels], _tiles(call.options, labels, inputs["scale"]))
 
 
 def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
@@ -272,7 +266,7 @@ def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     return tuple(r[:, 0] if single_rows and r is not None else r for r in results)
 
 
-def quantize_shard(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
+def quantize_shard(op: Runner, inputs: Inputs, over: axes.MeshAxes) -> Results:
     """The devices agree on each group's range, and each then encodes its own part."""
     values, total = _produce(op.options, *map(inputs.get, ("x", "second", "weight")))
     low, high = _measure(op.options, values, over)
