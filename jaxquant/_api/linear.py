@@ -1,18 +1,11 @@
 """The linear layer."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
-from jaxquant._api.float_linear import float_linear
+from jaxquant._api import operands
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.matmul import multiply, run_product
-from jaxquant._api.operands import (
-    as_index,
-    as_weight,
-    check_product,
-    is_block_scaled,
-    usual_activation_group,
-)
-from jaxquant._api.packed import Packed
+from jaxquant._api.packed import Packed, checked_layout
 from jaxquant._api.quantize import Producer, QuantizeKeywords, check_keywords, prepare
 from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._basics.arguments import as_flag, unless_number
@@ -20,6 +13,7 @@ from jaxquant._basics.groups import ACTIVATION_BLOCK
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
 from jaxquant._ops.framework import FrozenWeight
 from jaxquant._ops.matmul import LINEAR, MatmulOptions
+from jaxquant._ops.operation import check_shape, spec_of
 
 
 def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
@@ -69,8 +63,8 @@ def _linear(
         _refuse_options("w is a float weight", as_quantize)
         if isinstance(x, Quantized):
             raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
-        return float_linear(x, w, bias, out_dtype, index)
-    weight = as_weight("w", w)
+        return _float_linear(x, w, bias, out_dtype, index)
+    weight = operands.as_weight("w", w)
     if isinstance(x, Quantized):
         _refuse_options("x is already Quantized", as_quantize)
         check_quantized("x", x)
@@ -82,17 +76,18 @@ def _linear(
 
     framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
     check_dtype("x", x.dtype, FLOATS)
-    check_product("x", tuple(x.shape), weight, bias, index)
+    operands.check_product("x", tuple(x.shape), weight, bias, index)
     out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
-    group = usual_activation_group(weight)
+    group = operands.usual_activation_group(weight)
     block_scaled = group == ACTIVATION_BLOCK
-    index = as_index(framework, index, weight.values)
+    index = operands.as_index(framework, index, weight.values)
     fixed_x, fixed_bias = framework.stop_gradient(x), framework.stop_gradient(bias)
     if as_quantize:
         if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
             as_quantize["group"] = group
         request = prepare(Producer(fixed_x), weight.dtype, **as_quantize)
-        is_block_scaled("x", tuple(x.shape), request.group, weight)  # refuses before any launch
+        # Refuses groups that do not suit the weight, before anything is launched.
+        operands.is_block_scaled("x", tuple(x.shape), request.group, weight)
         a, _ = request.run()
         out = multiply("x", a, weight, fixed_bias, out_dtype, fast_accum, index)
     else:
@@ -101,3 +96,27 @@ def _linear(
         (out,) = framework.run(LINEAR, options, x=fixed_x, b=weight.values, **inputs)
     frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, weight.layout)
     return framework.straight_through(out, x, bias, frozen)
+
+
+def _float_linear(x: Array, w: Any, bias: Array | None, out_dtype: DTypeLike, index: Any) -> Array:
+    values = w._values if isinstance(w, Packed) else w
+    framework_of("w", values)
+    framework = framework_of("x", x, w=values, bias=bias, index=unless_number(index))
+    check_dtype("x", x.dtype, FLOATS)
+    check_dtype("w", values.dtype, FLOATS)
+    operands.check_shapes("x", tuple(x.shape), "w", tuple(w.shape), index)
+    check_shape("bias", None if bias is None else spec_of(bias), (w.shape[-2],), FLOATS)
+    dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
+    index = operands.as_index(framework, index, values)
+    layout = checked_layout("w", w)
+
+    def packed(x: Array, values: Array, bias: Array | None, index: Array | None) -> Array:
+        options = MatmulOptions(dtype, False, False, "", *layout)
+        return framework.run(LINEAR, options, x=x, b=values, bias=bias, index=index)[0]
+
+    def plain(x: Array, values: Array, bias: Array | None, index: Array | None) -> Array:
+        return framework.float_linear(x, layout.as_rows(values, x.shape[-1]), bias, index, dtype)
+
+    if layout.in_rows:  # the framework's own product reads those
+        return plain(x, values, bias, index)
+    return framework.unless_differentiated(packed, plain, x, values, bias, index)

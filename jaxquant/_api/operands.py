@@ -8,16 +8,9 @@ import numpy as np
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.packed import Packed, checked_layout
 from jaxquant._api.quantized import Quantized, check_quantized
+from jaxquant._basics import groups
 from jaxquant._basics.arguments import is_number
-from jaxquant._basics.groups import (
-    ACTIVATION_BLOCK,
-    MAX_EXTENT,
-    PER_ROW,
-    PER_TENSOR,
-    WEIGHT_BLOCK,
-    Group,
-    tiles_alike,
-)
+from jaxquant._basics.groups import ACTIVATION_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
 from jaxquant._basics.types import FP8, INTEGERS, Array, Shape, check_dtype, dtype_name
 from jaxquant._ops.framework import Framework
 from jaxquant._ops.layouts import ROWS, Layout
@@ -60,16 +53,16 @@ def as_weight(name: str, w: Any) -> Weight:
 def _activation_groups(b: Weight) -> list[Group]:
     """The groups that go with this weight, the usual one first. A single block fits both ways."""
     by_rows, by_blocks = [PER_ROW, PER_TENSOR], [ACTIVATION_BLOCK]
-    if not any(tiles_alike(b.shape, b.group, group) for group in by_rows):
+    if not any(groups.tiles_alike(b.shape, b.group, group) for group in by_rows):
         by_rows = []
-    if not (b.dtype == FP8 and tiles_alike(b.shape, b.group, WEIGHT_BLOCK)):
+    if not (b.dtype == FP8 and groups.tiles_alike(b.shape, b.group, WEIGHT_BLOCK)):
         by_blocks = []
     return by_blocks + by_rows if b.group == WEIGHT_BLOCK else by_rows + by_blocks
 
 
 def usual_activation_group(b: Weight) -> Group:
-    if groups := _activation_groups(b):
-        return groups[0]
+    if suitable := _activation_groups(b):
+        return suitable[0]
     raise ValueError(
         f"{b.name} has group {b.group}, in {b.dtype}. It must be PER_TENSOR or PER_ROW; or, in "
         f"fp8, {WEIGHT_BLOCK}"
@@ -79,7 +72,7 @@ def usual_activation_group(b: Weight) -> Group:
 def is_block_scaled(name: str, shape: Shape, group: Group, b: Weight) -> bool:
     """Whether activations in these groups go with `b` by blocks, or else by rows."""
     for wanted in _activation_groups(b):
-        if tiles_alike(shape, group, wanted):
+        if groups.tiles_alike(shape, group, wanted):
             return wanted == ACTIVATION_BLOCK
     raise ValueError(
         f"{name} has group {group} and {b.name} has group {b.group}, in {b.dtype}. Each must be "
@@ -121,5 +114,5 @@ def as_index(framework: Framework, index: Any, stack: Array) -> Array | None:
     if dtype in ("int32", "int64"):
         return index
     # An unsigned index may wrap around in int32. If it is that large, it is raised to the last.
-    is_large = framework.astype(index, "float32") > MAX_EXTENT
+    is_large = framework.astype(index, "float32") > groups.MAX_EXTENT
     return framework.astype(index, "int32").clip(framework.astype(is_large, "int32") * last)

@@ -1,6 +1,6 @@
 """JAX as a `Framework`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ class Jax(Framework):
     run = staticmethod(primitives.run)
     straight_through = staticmethod(gradients.straight_through)
     unless_differentiated = staticmethod(gradients.unless_differentiated)
+    broadcast_to = staticmethod(jnp.broadcast_to)
+    permute = staticmethod(jnp.transpose)
 
     def stop_gradient(self, array: Array | None) -> Array:
         return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
@@ -44,12 +46,6 @@ class Jax(Framework):
         devices = self.device(like)
         device = devices[0] if isinstance(devices, tuple) and len(devices) == 1 else None
         return jnp.full(shape, value, dtype, device=device)
-
-    def broadcast_to(self, array: Array, shape: Shape) -> Array:
-        return jnp.broadcast_to(array, shape)
-
-    def permute(self, array: Array, axes: Sequence[int]) -> Array:
-        return jnp.transpose(array, axes)
 
     def pad(self, array: Array, shape: Shape) -> Array:
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])

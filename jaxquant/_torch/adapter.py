@@ -1,14 +1,14 @@
 """torch as a `Framework`. This module is imported when the first tensor arrives."""
 
 import json
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from jaxquant._basics import pytrees
 from jaxquant._basics.types import Array, Shape
-from jaxquant._ops.framework import Framework, FrozenWeight
+from jaxquant._ops.framework import Framework
 from jaxquant._ops.matmul import ALIGNMENT
 from jaxquant._ops.operation import Operation
 from jaxquant._torch import bridge, gradients, private

@@ -8,7 +8,6 @@ from torch.autograd import forward_ad
 
 from jaxquant._basics.types import dtype_name
 from jaxquant._ops.framework import FrozenWeight, weight_group
-from jaxquant._ops.layouts import Layout
 from jaxquant._ops.quantize import DEQUANTIZE
 from jaxquant._torch.bridge import pick
 from jaxquant._torch.operators import OPERATORS
@@ -47,17 +46,8 @@ class _StraightThrough(torch.autograd.Function):
     """Saves the codes, and dequantises them again for each backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        out: Tensor,
-        x: Tensor | None,
-        bias: Tensor | None,
-        values: Tensor,
-        scale: Tensor,
-        index: Tensor | None,
-        block_scaled: bool,
-        layout: Layout,
-    ) -> Tensor:
+    def forward(ctx: Any, out: Tensor, x: Tensor | None, bias: Tensor | None, *weight: Any) -> Any:
+        values, scale, index, block_scaled, layout = weight  # the fields of a `FrozenWeight`
         ctx.save_for_backward(values, scale, index)
         ctx.static = block_scaled, layout
         ctx.refused = out.requires_grad  # a scale requires a gradient: its operator will raise

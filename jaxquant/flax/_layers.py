@@ -59,11 +59,6 @@ def kernel_axes(layer: Any) -> KernelAxes:
     return KernelAxes(batch, tuple(range(-outputs, 0)), tuple(range(-inputs, -outputs)))
 
 
-def _quantize_own_kernel(layer: Any, scheme: str) -> None:
-    check_scheme(scheme)
-    layer.kernel = QuantizedKernel(layer.kernel, scheme, kernel_axes(layer))
-
-
 def _promoted(layer: Any, inputs: Array) -> tuple[Array, Array | None, Any]:
     """The inputs, the bias and the output's dtype, as the float layer would have them."""
     bias = None if layer.bias is None else layer.bias[...]
@@ -80,28 +75,25 @@ def _reshard(out: Array, sharding: Any) -> Array:
     return out if sharding is None else jax.sharding.reshard(out, sharding)
 
 
-class QuantizedLinear(nnx.Linear):
-    """An `nnx.Linear` that multiplies in 8 bits. It takes the same arguments, and a `scheme`."""
-
+class _QuantizedLayer(nnx.Module):
     kernel: Any
 
     def __init__(self, *args: Any, scheme: str, **kwargs: Any) -> None:
+        check_scheme(scheme)
         super().__init__(*args, **kwargs)
-        _quantize_own_kernel(self, scheme)
+        self.kernel = QuantizedKernel(self.kernel, scheme, kernel_axes(self))
+
+
+class QuantizedLinear(_QuantizedLayer, nnx.Linear):
+    """An `nnx.Linear` that multiplies in 8 bits. It takes the same arguments, and a `scheme`."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         x, bias, out_dtype = _promoted(self, inputs)
         return _reshard(multiply(self.kernel, x, (), (-1,), bias, out_dtype), out_sharding)
 
 
-class QuantizedLinearGeneral(nnx.LinearGeneral):
+class QuantizedLinearGeneral(_QuantizedLayer, nnx.LinearGeneral):
     """An `nnx.LinearGeneral` in 8 bits. It takes the same arguments, and a `scheme`."""
-
-    kernel: Any
-
-    def __init__(self, *args: Any, scheme: str, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        _quantize_own_kernel(self, scheme)
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         x, bias, out_dtype = _promoted(self, inputs)
@@ -112,14 +104,8 @@ class QuantizedLinearGeneral(nnx.LinearGeneral):
         return _reshard(multiply(self.kernel, x, batch, contract, bias, out_dtype), out_sharding)
 
 
-class QuantizedEinsum(nnx.Einsum):
+class QuantizedEinsum(_QuantizedLayer, nnx.Einsum):
     """An `nnx.Einsum` that multiplies in 8 bits. It takes the same arguments, and a `scheme`."""
-
-    kernel: Any
-
-    def __init__(self, *args: Any, scheme: str, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        _quantize_own_kernel(self, scheme)
 
     def __call__(
         self, inputs: Array, einsum_str: str | None = None, out_sharding: Any = None

@@ -36,14 +36,8 @@ def compiled_quantizer(dtype: str, silu: bool) -> Callable[..., Any]:
 
 
 def scaled_mm(a: Quantized, b: Quantized, fast_accum: bool = False) -> torch.Tensor:
-    return private.scaled_mm(
-        a.values,
-        b.values.T,
-        a.scale,
-        b.scale.T,
-        out_dtype=torch.bfloat16,
-        use_fast_accum=fast_accum,
-    )
+    operands = a.values, b.values.T, a.scale, b.scale.T
+    return private.scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=fast_accum)
 
 
 def arrange_blocks(a: Quantized, b: Quantized) -> tuple[Quantized, Quantized]:
