@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 MOST_BYTES = 60_000_000
-NOT_IN_SDIST = (".ci/", ".github/", ".clang-format")
+NOT_IN_SDIST = (".ci/", ".github/", ".clang-format", ".pre-commit-config.yaml")
 EXTENSION = "_core.abi3.so"
 BUNDLED_LIBRARIES = {"libdnnl.so.3", "libgomp.so.1"}
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so\.\d|ld-linux.*")
