@@ -1,4 +1,4 @@
-// The layout in which products read a weight. jaxquant/_panels.py makes the same one.
+// The layout in which products read a weight. jaxquant/_ops/layouts.py makes the same one.
 //
 // A panel is 64 rows of the weight, with K padded to a multiple of 64, stored as
 // [K / run][64][run]: one unbroken stretch of memory. A run is what one lane multiplies at once.

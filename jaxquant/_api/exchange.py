@@ -13,8 +13,7 @@ def to_jax(q: Quantized) -> Quantized:
         return q
     from jaxquant._torch.exchange import to_jax
 
-    arrays = [to_jax(getattr(q, name)) for name in q._arrays]
-    return Quantized._unflatten((q.group,), arrays)
+    return Quantized._unflatten((q.group,), [to_jax(getattr(q, name)) for name in q._arrays])
 
 
 def to_torch(q: Quantized) -> Quantized:

@@ -56,15 +56,10 @@ def draw(record: Record, path: Path, source: str) -> None:
     """`source` goes into the PNG's metadata, to say which results it shows."""
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    _panel(
-        left, suite(record, "linear"), BFLOAT16, "linear, quantisation included,\nagainst bfloat16"
-    )
-    _panel(
-        right,
-        suite(record, "matmul"),
-        SCALED_MM,
-        "scaled_matmul\nagainst cuBLASLt's fp8 with per-tensor scales",
-    )
+    title = "linear, quantisation included,\nagainst bfloat16"
+    _panel(left, suite(record, "linear"), BFLOAT16, title)
+    title = "scaled_matmul\nagainst cuBLASLt's fp8 with per-tensor scales"
+    _panel(right, suite(record, "matmul"), SCALED_MM, title)
     left.set_ylabel(f"speed-up on an {record.header['device']}")
     figure.legend(*right.get_legend_handles_labels(), loc="outside right upper", frameon=False)
     figure.supxlabel(

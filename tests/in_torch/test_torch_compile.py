@@ -3,7 +3,6 @@
 import pytest
 
 import jaxquant as jq
-from jaxquant._ops.operation import OPERATIONS
 
 from support import data, model
 from support.checks import assert_same_bits, case, relative_error
@@ -178,9 +177,7 @@ def test_opcheck_on_every_operator(on, monkeypatch):
 
     allclose = torch.allclose  # which opcheck calls, and which cannot take fp8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.double(), b.double(), **k))
-    for name, operator in OPERATORS.items():
-        if OPERATIONS[name].gpu_error and on.platform != "cpu":
-            continue
+    for operator in OPERATORS.values():
         with case(operator):
             assert set(torch.library.opcheck(operator, calls[operator]).values()) == {"SUCCESS"}
 

@@ -44,8 +44,7 @@ FREE_WIDTH = ("scaled_matmul", "linear", "sum_rows")
 @pytest.mark.parametrize("spoiler", SPOILERS)
 def test_each_buffer_of_each_operation_is_checked(on, record, spoiler):
     bridge, calls = record(every_operation, **on.put(model.inputs()))
-    cpu_only = {"panel_matmul"} if on.platform == "cuda" else set()
-    assert {name for name, _, _ in calls} == set(OPERATIONS) - cpu_only
+    assert {name for name, _, _ in calls} == set(OPERATIONS)
     for name, operands, options in calls:
         for slot, tensor in enumerate(operands):
             spoilt = None if tensor is None else SPOILERS[spoiler](tensor)

@@ -8,7 +8,6 @@ import pytest
 
 from jaxquant import _core, vllm_ops
 from jaxquant._jax.kernels import TARGETS
-from jaxquant._ops.operation import OPERATIONS
 
 from support import data
 
@@ -55,31 +54,29 @@ def test_pytrees_in_torch(on):
     assert pytree.treespec_loads(json.dumps(stored)) == spec
 
 
-def test_operands_and_options_of_the_native_calls():
-    """XLA finds operands by position and options by name; torch finds both by name."""
+def test_released_torch_operators_keep_their_parameters():
+    """Stored programs name them, and lack any later one, which must therefore have a default."""
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("jaxquant._torch.operators")
     product = "out_dtype block_scaled fast_accum plan"
-    found = {
-        TARGETS[name]: (" ".join(operation.inputs), " ".join(operation.options._fields))
-        for name, operation in OPERATIONS.items()
+    released = {
+        "quantize": "x second weight scale zero_point amax_limit low high "
+        "rule group_rows group_columns producer eps amax_floor amax_cap transposed stack_axes",
+        "dequantize": "values scale zero_point dtype group_rows group_columns",
+        "scaled_matmul": f"a a_scale a_zero_point b b_scale b_sums bias index {product}",
+        "linear": f"x b b_scale bias index {product}",
+        "sum_rows": "values index",
+        "transpose": "values",
+        "panel_matmul": "a a_scale a_zero_point panels b_scale b_sums bias index "
+        "out_dtype n cache_size block_scaled",
     }
-    assert found == {
-        "jaxquant_quantize_v1": (
-            "x second weight scale zero_point amax_limit low high",
-            "rule group_rows group_columns producer eps amax_floor amax_cap transposed stack_axes",
-        ),
-        "jaxquant_dequantize_v1": ("values scale zero_point", "dtype group_rows group_columns"),
-        "jaxquant_scaled_matmul_v1": (
-            "a a_scale a_zero_point b b_scale b_sums bias index",
-            product,
-        ),
-        "jaxquant_linear_v1": ("x b b_scale bias index", product),
-        "jaxquant_sum_rows_v1": ("values index", ""),
-        "jaxquant_transpose_v1": ("values", ""),
-        "jaxquant_panel_matmul_v1": (
-            "a a_scale a_zero_point panels b_scale b_sums bias index",
-            "out_dtype n cache_size block_scaled",
-        ),
-    }
+    for name, text in released.items():
+        found, count = (
+            getattr(torch.ops.jaxquant, f"_{name}").default._schema.arguments,
+            len(text.split()),
+        )
+        assert [each.name for each in found[:count]] == text.split()
+        assert all(each.has_default_value() for each in found[count:])
 
 
 def test_released_operands_keep_their_bits_in_present():
@@ -96,4 +93,5 @@ def test_released_operands_keep_their_bits_in_present():
     }
     bits = {each.name: dict(each.inputs + each.outputs) for each in _core.operations()}
     for name, text in released.items():
+        assert TARGETS[name] == f"jaxquant_{name}_v1"
         assert [bits[name][operand] for operand in text.split()] == list(range(len(text.split())))

@@ -13,13 +13,7 @@ from jaxquant._jax import axes
 from jaxquant._jax.call import Call, Inputs, Results, Runner
 from jaxquant._jax.rules.common import RULES, Rules, loop, with_batch_axis
 from jaxquant._ops.operation import OF_DATA, Role, Spec
-from jaxquant._ops.quantize import (
-    DEQUANTIZE,
-    QUANTIZE,
-    SCALE_RULES,
-    DequantizeOptions,
-    QuantizeOptions,
-)
+from jaxquant._ops.quantize import DEQUANTIZE, QUANTIZE, SCALE_RULES, QuantizeOptions
 
 _F32 = np.float32
 _FP8_MAX = _F32(448)
@@ -208,9 +202,7 @@ def quantize(
     return lax.bitcast_convert_type(bits, dtype), *computed, total
 
 
-def _dequantize(
-    options: DequantizeOptions, values: Array, scale: Array, zero_point: Array = None
-) -> tuple[Array]:
+def _dequantize(options: Any, values: Array, scale: Array, zero_point: Array = None) -> Results:
     group = options.group_rows, options.group_columns
     if zero_point is None:
         steps = values.astype(_F32)
