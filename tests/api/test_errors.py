@@ -156,15 +156,15 @@ PRODUCTS = [
 @pytest.fixture
 def launches(on, monkeypatch):
     """The native operations that have been run."""
-    adapter = type(framework_of("x", on.put(ONE)))
+    adapter = framework_of("x", on.put(ONE))
     launched, run = [], adapter.run
 
-    def record(self, operation, options, **inputs):
-        results = run(self, operation, options, **inputs)
+    def record(operation, options, **inputs):
+        results = run(operation, options, **inputs)
         launched.append(operation.name)
         return results
 
-    monkeypatch.setattr(adapter, "run", record)
+    monkeypatch.setitem(vars(adapter), "run", record)
     return launched
 
 
