@@ -69,7 +69,7 @@ def test_every_pairing_of_scales_bias_and_output(on, shape, dtype):
     ],
     ids=str,
 )
-def test_ragged_shapes(on, shape, maths):
+def test_partial_tiles(on, shape, maths):
     check_matmul(on, maths, *shape, data.FLOATS)
 
 

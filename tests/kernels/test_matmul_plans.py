@@ -56,7 +56,7 @@ def plans_with(kinds):
 
 
 @plans_with(data.MATHS)
-def test_plan_on_ragged_shapes(on, plan, maths):
+def test_plan_on_partial_tiles(on, plan, maths):
     for shape in SHAPES:
         check_matmul(on, maths, *shape, data.FLOATS, plan=plan)
     check_matmul(on, maths, 19, 200, 272, ["bfloat16"], plan=plan, index=1)
