@@ -39,7 +39,7 @@ def aligned_depth(k: int) -> int:
 def _aligned_copy(options: MatmulOptions, shape: Shape, dtype: str) -> Spec | None:
     """Scratch for an operand whose rows cannot all be aligned where they are."""
     depth = aligned_depth(shape[-1])
-    needed = options.b_layout.in_rows and depth != shape[-1]
+    needed = depth != shape[-1] and options.b_layout.in_rows
     return Spec((*shape[:-1], depth), dtype) if needed else None
 
 
