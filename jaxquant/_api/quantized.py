@@ -7,6 +7,7 @@ from jaxquant._api.scales import as_scales
 from jaxquant._basics.groups import Group, as_group, check_scale_shape
 from jaxquant._basics.pytrees import Pytree
 from jaxquant._basics.types import CODES, INT8, Array, Shape, check_dtype, dtype_name
+from jaxquant._jax import split_groups
 from jaxquant._ops.framework import Framework
 
 
@@ -30,6 +31,7 @@ class Quantized(Pytree):
     scale: Array
     zero_point: Array | None
     group: Group
+    _split_from = split_groups.NO_SIZES
 
     def __init__(
         self,
@@ -51,6 +53,24 @@ class Quantized(Pytree):
             None if group is None else as_group(group),
         )
         self._assign((group,), (framework.asarray(values), scale, zero_point))
+        split_groups.warn_if_groups_may_be_split(values, scale, group)
+
+    @classmethod
+    def _jax_rules(cls) -> Any:
+        def static_of(q: "Quantized") -> Any:
+            if max(q.group) <= 1:  # a row or a whole axis cannot be split
+                return (q.group,)
+            shapes = getattr(q.values, "shape", ()), getattr(q.scale, "shape", ())
+            return split_groups.to_static(*shapes, q.group, q._split_from)
+
+        def unflatten(static: tuple[Any, ...], arrays: Any) -> "Quantized":
+            q = cls._unflatten(static[:1], arrays)
+            if type(static) is not tuple or len(static) > 1:
+                split_from = split_groups.from_static(static, q.values, q.scale)
+                object.__setattr__(q, "_split_from", split_from)
+            return q
+
+        return static_of, unflatten
 
     @property
     def shape(self) -> Shape:
@@ -92,6 +112,8 @@ def check_quantized(name: str, q: Any, shape: Shape | None = None) -> Framework:
     dtype = _check_values(values, q.values)
     check_dtype(scale, q.scale.dtype, ["float32"])
     check_scale_shape(scale, tuple(q.scale.shape), shape or q.shape, q.group)
+    if q._split_from != split_groups.NO_SIZES:
+        split_groups.refuse_split_groups(name, q.shape, q.group, q._split_from)
     if q.zero_point is not None:
         check_dtype(zero_point, q.zero_point.dtype, ["int32"])
         if dtype != INT8 or q.zero_point.shape != q.scale.shape:

@@ -39,6 +39,11 @@ class Pytree:
         tree._assign(static, arrays)
         return tree
 
+    @classmethod
+    def _jax_rules(cls) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Self]]:
+        """How JAX reads a tree's static data, and how it builds the tree again."""
+        return _getter(cls._static), cls._unflatten
+
 
 def static_from_json(text: str | bytes) -> Any:
     """Static values hold tuples, which JSON has turned into lists."""
@@ -58,11 +63,11 @@ def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
 
 def _register_with_jax(cls: type[Pytree]) -> None:
     keys = [jax.tree_util.GetAttrKey(name) for name in cls._arrays]
-    arrays, static = _getter(cls._arrays), _getter(cls._static)
+    arrays, (static, unflatten) = _getter(cls._arrays), cls._jax_rules()
     jax.tree_util.register_pytree_with_keys(
         cls,
-        lambda tree: ([(key, getattr(tree, key.name)) for key in keys], tree._static_values()),
-        cls._unflatten,
+        lambda tree: ([(key, getattr(tree, key.name)) for key in keys], static(tree)),
+        unflatten,
         lambda tree: (arrays(tree), static(tree)),
     )
     jax.export.register_pytree_node_serialization(
