@@ -1,7 +1,6 @@
 """An 8-bit stand-in for `jax.lax.dot_general`."""
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from jaxquant._api.quantize import dequantize, quantize
 from jaxquant._api.weights import check_scheme, quantize_weight
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
 from jaxquant._jax.adapter import JAX
+from jaxquant._jax.flatten import Flattening, explicit_mesh, shard_batch_alike, shard_like_floats
 from jaxquant._jax.sharding import explicit_sharding
 
 
@@ -111,14 +111,24 @@ def dot_general(
             f"{lhs.shape} and rhs {rhs.shape}"
         )
 
-    rows, columns = _sizes(lhs, lhs_free), _sizes(rhs, rhs_free)
-    k, n = math.prod(depths), math.prod(columns)
-    x = jnp.transpose(lhs, lhs_batch + lhs_free + lhs_k).reshape(*batch, *rows, k)
+    x = jnp.transpose(lhs, lhs_batch + lhs_free + lhs_k)
     k_first = rhs_k < rhs_free  # the order that is more likely to need no copy
     kernel = jnp.transpose(rhs, rhs_batch + (rhs_k + rhs_free if k_first else rhs_free + rhs_k))
-    kernel = kernel.reshape(*batch, *((k, n) if k_first else (n, k)))
+    kernel, x = shard_batch_alike(len(batch), kernel, x)
+    flattenings = []
+    for start, axes in enumerate((rhs_k, rhs_free) if k_first else (rhs_free, rhs_k), len(batch)):
+        flattenings.append(Flattening.of(kernel, start, len(axes), row_major=scheme == "fp8-block"))
+        kernel = flattenings[-1].flatten(kernel, start)
+    k, n = flattenings if k_first else reversed(flattenings)
+    x = k.flatten(x, x.ndim - len(lhs_k))
+
     product: Any = functools.partial(_product, scheme, 0 if k_first else 1, out_dtype)
     for _ in batch:
         product = jax.vmap(product)
-    out = product(x, kernel).reshape((*batch, *rows, *columns))
-    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
+    out = n.unflatten(product(x, kernel), x.ndim - 1)
+    if out_sharding is not None:
+        return jax.sharding.reshard(out, out_sharding)
+    if explicit_mesh(lhs, rhs) is None:
+        return out
+    numbers = (lhs_k, rhs_k), (lhs_batch, rhs_batch)
+    return shard_like_floats(out, lambda: lax.dot_general(lhs, rhs, numbers))

@@ -55,11 +55,11 @@ def quantize_weight(kernel: Array, scheme: str, *, contract_axes: int | Sequence
     # Where K comes first in memory, the quantiser transposes as it goes.
     transposed = k_axes + n_axes == list(range(kernel.ndim))
     if transposed:
-        matrix = kernel.reshape(k, n)
+        matrix = framework.as_matrix(kernel, len(k_axes))
     elif n_axes + k_axes == list(range(kernel.ndim)):
-        matrix = kernel.reshape(n, k)
+        matrix = framework.as_matrix(kernel, len(n_axes))
     else:
-        matrix = framework.permute(kernel, n_axes + k_axes).reshape(n, k)
+        matrix = framework.as_matrix(framework.permute(kernel, n_axes + k_axes), len(n_axes))
     if framework.is_column_major(matrix):
         matrix, transposed = matrix.T, not transposed
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._basics.types import Array, Shape
-from jaxquant._jax import gradients, primitives, sharding
+from jaxquant._jax import flatten, gradients, primitives, sharding
 from jaxquant._ops.framework import Framework
 
 
@@ -46,6 +46,9 @@ class Jax(Framework):
         devices = self.device(like)
         device = devices[0] if isinstance(devices, tuple) and len(devices) == 1 else None
         return jnp.full(shape, value, dtype, device=device)
+
+    def as_matrix(self, array: Array, row_axes: int) -> Array:
+        return flatten.as_matrix(array, row_axes)
 
     def pad(self, array: Array, shape: Shape) -> Array:
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])

@@ -12,10 +12,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxquant._basics.types import Array
 from jaxquant._jax.call import Call
-from jaxquant._jax.primitives import PRIMITIVES, bind, run, vary_alike
+from jaxquant._jax.primitives import PRIMITIVES, bind, refuse_gradient, run, vary_alike
 from jaxquant._jax.rules.dequantized_matmul import DEQUANTIZED_MATMUL, Options
 from jaxquant._jax.sharding import bias_rows, explicit_sharding
-from jaxquant._ops.framework import NO_GRADIENT_MESSAGE, FrozenWeight
+from jaxquant._ops.framework import FrozenWeight
 from jaxquant._ops.layouts import Layout
 
 
@@ -26,7 +26,7 @@ def _shard_like(array: Array, aval: Any) -> Array:
 
 def _matmul_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
     if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
-        raise TypeError(NO_GRADIENT_MESSAGE.format("8-bit weight"))
+        refuse_gradient(primals, tangents, call=call)
     return bind(call, primals), bind(call, [ad.instantiate_zeros(tangents[0]), *primals[1:]])
 
 

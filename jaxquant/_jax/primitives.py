@@ -6,7 +6,7 @@ then gives each device's batch to its kernels; so the batch axis can be sharded 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxquant._jax import private, sharding
 from jaxquant._jax.call import Call, Results, as_call, present, with_absent
 from jaxquant._jax.kernels import run_kernel
 from jaxquant._jax.rules.common import RULES
-from jaxquant._ops.framework import NO_GRADIENT_MESSAGE
+from jaxquant._ops.framework import no_gradient_message
 from jaxquant._ops.operation import Operation
 
 _NO_EXPORT_MESSAGE = (
@@ -103,7 +103,7 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
     context = ctx.module_context.axis_context
     function = _on_one_device(call, platform)
     if mesh.explicit_axes:
-        function = sharding.over_explicit_axes(run, call, ctx.avals_in, mesh)
+        function = sharding.over_explicit_axes(run, call, ctx.avals_in, mesh, context)
         avals = [
             new.update(sharding=old.sharding) for new, old in zip(avals, ctx.avals_in, strict=True)
         ]
@@ -115,6 +115,11 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
         return mlir.lower_fun(function)(ctx.replace(avals_in=avals), *operands)
 
 
+def refuse_gradient(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> NoReturn:
+    wanted = (n for n, t in zip(call.names, tangents, strict=True) if not isinstance(t, ad.Zero))
+    raise TypeError(no_gradient_message(call.operation, wanted))
+
+
 def _define(operation: Operation) -> Primitive:
     primitive = Primitive(f"jaxquant_{operation.name}")
     primitive.multiple_results = True
@@ -123,9 +128,6 @@ def _define(operation: Operation) -> Primitive:
     def run_eagerly(*arrays: Any, call: Call) -> Any:
         with jax.disable_jit(False):
             return compiled(*arrays, call=call)
-
-    def refuse_gradient(*args: Any, call: Call) -> Any:
-        raise TypeError(NO_GRADIENT_MESSAGE.format(operation.name))
 
     primitive.def_abstract_eval(_abstract_eval)
     primitive.def_impl(run_eagerly)

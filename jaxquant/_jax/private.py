@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from jax._src.core import ShardingTypeError
 from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax._src.named_sharding import DuplicateSpecError
 
 require_devices_during_lowering = prim_requires_devices_during_lowering.add
+SHARDING_ERRORS = ShardingTypeError, DuplicateSpecError  # where JAX infers no explicit sharding
 
 
 def hlo_sharding(array: Any) -> Any:

@@ -32,7 +32,7 @@ class Partition(NamedTuple):
     results: list[jax.P]
 
 
-def _partition_spec(spec: AxisSpec) -> jax.P:
+def partition_spec(spec: AxisSpec) -> jax.P:
     return jax.P(*(mesh_axes or None for mesh_axes in spec))
 
 
@@ -100,13 +100,13 @@ def _partition(
     runner = Runner(run, call.operation, call.options)
     return Partition(
         call.for_each_example(functools.partial(run_shard, runner, reduced, fsdp)),
-        [_partition_spec(spec) for spec in inputs],
-        [_partition_spec(axis_spec(labels, axis_map)) for labels in axes.results],
+        [partition_spec(spec) for spec in inputs],
+        [partition_spec(axis_spec(labels, axis_map)) for labels in axes.results],
     )
 
 
-def _explicit_spec(aval: Any) -> AxisSpec:
-    spec = aval.sharding.spec
+def explicit_spec(aval: Any) -> AxisSpec:
+    spec = aval.sharding.spec.update(reduced=frozenset())
     if spec.unreduced:
         raise ValueError(f"jaxquant takes no unreduced array, got {aval}: reshard it first")
     each = (spec[axis] if axis < len(spec) else None for axis in range(aval.ndim))
@@ -133,17 +133,22 @@ def float_product_sharding(x: Array, w: Array) -> NamedSharding | None:
         return None
     rows = numbered(x.ndim - 1)
     axes = LogicalAxes({"x": (*rows, "k"), "b": ("n", "k")}, [(*rows, "n")], {})
-    given = [_explicit_spec(aval) for aval in avals]
+    given = [explicit_spec(aval) for aval in avals]
     axis_map = map_to_mesh(LINEAR, axes, [x.shape, w.shape], given, (), mesh.shape)
-    return NamedSharding(mesh, _partition_spec(axis_spec(axes.results[0], axis_map)))
+    return NamedSharding(mesh, partition_spec(axis_spec(axes.results[0], axis_map)))
 
 
 def explicit_partition(run: Run, call: Call, avals: Sequence[Any], mesh: Any) -> Partition:
-    return _partition(run, call, avals, mesh, [_explicit_spec(aval) for aval in avals])
+    return _partition(run, call, avals, mesh, [explicit_spec(aval) for aval in avals])
 
 
-def over_explicit_axes(run: Run, call: Call, avals: Sequence[Any], mesh: Any) -> Function:
+def over_explicit_axes(
+    run: Run, call: Call, avals: Sequence[Any], mesh: Any, context: Any
+) -> Function:
     function, inputs, results = explicit_partition(run, call, avals, mesh)
+    # Automatic axes need the devices, which JAX gives to `shard_map` only under `set_mesh`.
+    if mesh.auto_axes and (devices := getattr(context, "device_assignment", None)):
+        mesh = Mesh(np.reshape(devices, mesh.axis_sizes), mesh.axis_names, mesh.axis_types)
     mapped = jax.shard_map(
         function,
         mesh=mesh,

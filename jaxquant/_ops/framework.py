@@ -1,12 +1,12 @@
 """What jaxquant needs from a framework."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jaxquant._basics.groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
 from jaxquant._basics.types import Array, Shape
 from jaxquant._ops.layouts import Layout
-from jaxquant._ops.operation import Operation
+from jaxquant._ops.operation import Operation, Role
 
 NO_CUDA_MESSAGE = (
     "the arrays are on a GPU, but this build of jaxquant has no CUDA kernels. Put nvcc on PATH and "
@@ -17,6 +17,22 @@ NO_GRADIENT_MESSAGE = (
     "jaxquant's {} has no gradient. Only linear (in a float x, the bias and a float w) and "
     "dot_general have one: use those, or stop the gradient before this call"
 )
+
+
+def no_gradient_message(operation: Operation, wanted: Iterable[str]) -> str:
+    """For a gradient with respect to the inputs that are named in `wanted`."""
+    roles = {operation.inputs[name].role for name in wanted}
+    if roles & {Role.DATA_SCALE, Role.WEIGHT_SCALE}:
+        subject = "a scale"
+    elif Role.WEIGHT in roles:
+        subject = "an 8-bit weight"
+    else:
+        return NO_GRADIENT_MESSAGE.format(operation.name)
+    return (
+        f"jaxquant has no gradient with respect to {subject}. Make it a constant, with "
+        "jax.lax.stop_gradient or Tensor.detach. To train a weight, pass it in float to linear or "
+        "dot_general"
+    )
 
 
 class FrozenWeight(NamedTuple):
@@ -72,6 +88,9 @@ class Framework(Protocol):
     def broadcast_to(self, array: Array, shape: Shape) -> Array: ...
 
     def permute(self, array: Array, axes: Sequence[int], /) -> Array: ...
+
+    def as_matrix(self, array: Array, row_axes: int) -> Array:
+        """Flattens the first `row_axes` axes into rows, and the others into columns."""
 
     def pad(self, array: Array, shape: Shape) -> Array:
         """Extends each axis with zeros, up to `shape`."""

@@ -1,6 +1,7 @@
 """torch as a `Framework`. This module is imported when the first tensor arrives."""
 
 import json
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -59,6 +60,9 @@ class Torch(Framework):
 
     def permute(self, array: Array, axes: Sequence[int]) -> Array:
         return array.permute(*axes)
+
+    def as_matrix(self, array: Array, row_axes: int) -> Array:
+        return array.reshape(math.prod(array.shape[:row_axes]), math.prod(array.shape[row_axes:]))
 
     def pad(self, array: Array, shape: Shape) -> Array:
         # Inductor cannot mask fp8.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jaxquant._ops.framework import NO_GRADIENT_MESSAGE
+from jaxquant._ops.framework import no_gradient_message
 from jaxquant._ops.matmul import MatmulOptions
 from jaxquant._ops.operation import OPERATIONS, Operation
 from jaxquant._torch import bridge
@@ -14,18 +14,18 @@ from jaxquant._torch import bridge
 LIBRARY = torch.library.Library("jaxquant", "FRAGMENT")
 
 
-def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, name: str) -> Any:
-    raise TypeError(NO_GRADIENT_MESSAGE.format(name))
+def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, message: str) -> Any:
+    raise TypeError(message)
 
 
 # An operator, so that the error comes when a backward pass runs, and not when one is compiled.
 LIBRARY.define(
-    "_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
+    "_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype, str message) -> Tensor"
 )
 LIBRARY.impl("_no_gradient", _refuse, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "jaxquant::_no_gradient",
-    lambda gradient, shape, dtype, name: gradient.new_empty(shape, dtype=dtype),
+    lambda gradient, shape, dtype, message: gradient.new_empty(shape, dtype=dtype),
     lib=LIBRARY,
 )
 
@@ -43,7 +43,9 @@ def _refuse_gradients(operation: Operation) -> None:
         gradient = next(each for each in reversed(gradients) if each is not None)
         refuse = torch.ops.jaxquant._no_gradient
         wanted = ctx.wanted[: len(ctx.needs_input_grad)]  # torch drops trailing defaults
-        return tuple(like and refuse(gradient, *like, operation.name) for like in wanted)
+        names = [name for name, like in zip(operation.inputs, wanted, strict=False) if like]
+        message = no_gradient_message(operation, names)
+        return tuple(like and refuse(gradient, *like, message) for like in wanted)
 
     torch.library.register_autograd(
         f"jaxquant::_{operation.name}", backward, setup_context=note_inputs, lib=LIBRARY

@@ -109,10 +109,17 @@ def test_any_other_gradient_is_an_error(on, name):
         gradients(on, lambda f: REFUSED[name](f, w), (data.floats((8, 8), "float32"),))
 
 
+@pytest.mark.parametrize("name", ["dequantize", "linear's weight scale", "linear's static scale"])
+def test_gradient_of_a_scale_is_refused_as_such(on, name):
+    w = on.put(data.operand((8, 8), "fp8"))
+    with pytest.raises(TypeError, match="no gradient with respect to a scale"):
+        gradients(on, lambda f: REFUSED[name](f, w), (data.floats((8, 8), "float32"),))
+
+
 def test_gradient_of_fp8_codes_is_an_error(on):
     x, w = on.put(data.floats((2, 8))), data.operand((8, 8), "fp8")
     scale = on.put(w.scale)
-    with pytest.raises(TypeError, match=REFUSAL):
+    with pytest.raises(TypeError, match="no gradient with respect to an 8-bit weight"):
         gradients(on, lambda codes: jq.linear(x, jq.Quantized(codes, scale)), (w.values,))
 
 
