@@ -13,7 +13,10 @@ from jax.sharding import NamedSharding
 
 import jaxquant as jq
 from jaxquant._api.weights import SCHEMES
+from jaxquant._basics.groups import BLOCK
 from jaxquant._basics.types import Array, Shape
+from jaxquant._jax.flatten import Flattening, shard_batch_alike, shard_like
+from jaxquant.flax._stacks import possible_stack_axes
 
 # The keys in a saved state. Each scheme has its own pair, so it cannot load another's state.
 _STATE_KEYS = {
@@ -22,6 +25,14 @@ _STATE_KEYS = {
     "fp8-block": ("fp8", "block_scale"),
 }
 _ARRAY_ATTRIBUTES = {name for name in dir(jax.Array) if not name.startswith("_")}
+# The ways in which an `nnx.Variable` is written to.
+_VALUE_ATTRIBUTES = "value", "raw_value", "quantized"
+_SETTERS = "set_value", "set_raw_value", "copy_from", "update_from_state", "replace"
+
+READ_ONLY_MESSAGE = (
+    "a quantised kernel cannot be assigned to, as it holds 8-bit codes and scales. Set the kernel "
+    "of a float layer and then call quantize_model, or name this layer in quantize_model's skip"
+)
 
 
 class QuantizedVariable(nnx.Variable[Any]):
@@ -46,18 +57,38 @@ class KernelAxes(NamedTuple):
         outputs = inputs - len(self.out)
         return codes[:outputs], codes[outputs:inputs], codes[inputs:]
 
+    def flatten(self, codes: Array, *, row_major: bool) -> tuple[Array, Flattening, Flattening]:
+        """An array in the codes' layout as `[..., N, K]`, and how N and K were made."""
+        inputs = codes.ndim - len(self.contract)
+        outputs = inputs - len(self.out)
+        n = Flattening.of(codes, outputs, len(self.out), row_major=row_major)
+        k = Flattening.of(codes, inputs, len(self.contract), row_major=row_major)
+        return n.flatten(k.flatten(codes, inputs), outputs), n, k
+
 
 Axes = KernelAxes  # its name in pickles of version 0.1
 
 
+def _unflatten(matrices: Array, n: Flattening, k: Flattening) -> Array:
+    return n.unflatten(k.unflatten(matrices, matrices.ndim - 1), matrices.ndim - 2)
+
+
 def _encode(kernel: Array, scheme: str, axes: KernelAxes) -> tuple[Array, Array]:
-    kernel = kernel.transpose(axes.order(kernel.ndim))
-    leading, outputs, inputs = axes.split(kernel.shape)
     dtype, group = SCHEMES[scheme]
-    matrices = kernel.reshape(*leading, math.prod(outputs), math.prod(inputs))
+    kernel = kernel.transpose(axes.order(kernel.ndim))
+    matrices, n, k = axes.flatten(kernel, row_major=group != jq.PER_ROW)
     q = jq.quantize(matrices, dtype, group=group)
-    scale = q.scale[..., 0].reshape(leading + outputs) if group == jq.PER_ROW else q.scale
-    return q.values.reshape(kernel.shape), scale
+    scale = n.unflatten(q.scale[..., 0], matrices.ndim - 2) if group == jq.PER_ROW else q.scale
+    return shard_like(_unflatten(q.values, n, k), kernel), scale
+
+
+def _keeps_blocks(sizes: Shape, before: Shape) -> bool:
+    """Whether the blocks along N or K stay whole when its axes change from `before` to `sizes`."""
+    smaller, larger = sorted(map(math.prod, (sizes, before)))
+    if sizes == before or larger <= BLOCK:
+        return True
+    changed = next(axis for axis, size in enumerate(sizes) if size != before[axis])
+    return smaller % BLOCK == 0 and math.prod(sizes[:changed]) == 1
 
 
 @functools.cache
@@ -77,13 +108,17 @@ class QuantizedKernel(nnx.Module):
     """The `kernel` of a quantised layer. `quantize_model` and the layers make these.
 
     It can be read as the float kernel's variable could, as in `kernel[...]`, `kernel.T` or
-    `2 * kernel`. Each read makes a float copy, in the float kernel's layout.
+    `2 * kernel`. Each read makes a float copy, in the float kernel's layout. Writing raises.
     """
+
+    # The shapes of one layer's batch, output and input axes. Pickles of version 0.1 lack them.
+    _sizes: tuple[Shape, ...] | None = None
 
     def __init__(self, kernel: nnx.Variable[Any], scheme: str, axes: KernelAxes) -> None:
         floats = kernel[...]
         self.scheme, self.dtype, self._axes = scheme, floats.dtype, axes
         order = axes.order(floats.ndim)
+        self._sizes = tuple(tuple(floats.shape[axis] for axis in role) for role in axes)
         leading, outputs, _ = axes.split(tuple(order))
         layouts = order, (*leading, *((None, None) if scheme == "fp8-block" else outputs))
 
@@ -108,6 +143,8 @@ class QuantizedKernel(nnx.Module):
             setattr(self, name, QuantizedVariable.from_metadata(array, metadata))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _VALUE_ATTRIBUTES:
+            raise AttributeError(READ_ONLY_MESSAGE)
         # `nnx.update` would silently add another scheme's variables beside this one's.
         own = _STATE_KEYS.get(vars(self).get("scheme", ""))
         if own and name not in own and any(name in names for names in _STATE_KEYS.values()):
@@ -122,16 +159,38 @@ class QuantizedKernel(nnx.Module):
         codes, scale = (getattr(self, name)[...] for name in _STATE_KEYS[self.scheme])
         return codes, scale
 
+    def _check_layout(self, shape: Shape) -> None:
+        """After `nnx.vmap` or `shard_map`, the codes may not line up with their scales."""
+        if self._sizes is None:
+            return
+        own = sum(self._sizes, ())
+        if shape[len(shape) - len(own) :] != own and possible_stack_axes(shape, own):
+            raise ValueError(
+                "this quantised kernel is stacked along an inner axis: use it inside an nnx.scan "
+                "or nnx.vmap over that axis"
+            )
+        found, before = self._axes.split(shape)[1:], self._sizes[1:]
+        if self.scheme == "fp8-block" and not all(map(_keeps_blocks, found, before)):
+            raise ValueError(
+                f"this kernel was quantised with output and input axes {before}, and now has "
+                f"{found}, which splits its {BLOCK} x {BLOCK} blocks. Under shard_map, shard only "
+                f"the first of those axes, into multiples of {BLOCK}; or leave the sharding to jit"
+            )
+
+    def _matrices(
+        self, codes: Array, scale: Array, *, row_major: bool = False
+    ) -> tuple[jq.Quantized, Flattening, Flattening]:
+        self._check_layout(codes.shape)
+        group = SCHEMES[self.scheme][1]
+        values, n, k = self._axes.flatten(codes, row_major=row_major or group != jq.PER_ROW)
+        if group == jq.PER_ROW:
+            scale = n.flatten(scale, values.ndim - 2)[..., None]
+        return jq.Quantized(values, scale, group=group), n, k
+
     @property
     def quantized(self) -> jq.Quantized:
         """The weight as `jaxquant.linear` takes it: `[N, K]`, after any stack or batch axes."""
-        codes, scale = self._arrays()
-        leading, outputs, inputs = self._axes.split(codes.shape)
-        group = SCHEMES[self.scheme][1]
-        if group == jq.PER_ROW:
-            scale = scale.reshape(*leading, math.prod(outputs))[..., None]
-        values = codes.reshape(*leading, math.prod(outputs), math.prod(inputs))
-        return jq.Quantized(values, scale, group=group)
+        return self._matrices(*self._arrays(), row_major=True)[0]
 
     @property
     def shape(self) -> Shape:
@@ -140,9 +199,13 @@ class QuantizedKernel(nnx.Module):
 
     @property
     def value(self) -> Array:
-        shape = self._arrays()[0].shape
-        floats = jq.dequantize(self.quantized, self.dtype).reshape(shape)
-        return floats.transpose(np.argsort(self._axes.order(len(shape))).tolist())
+        codes, scale = self._arrays()
+        q, n, k = self._matrices(codes, scale)
+        floats = shard_like(_unflatten(jq.dequantize(q, self.dtype), n, k), codes)
+        return self._in_float_layout(floats)
+
+    def _in_float_layout(self, array: Array) -> Array:
+        return array.transpose(np.argsort(self._axes.order(array.ndim)).tolist())
 
     @property
     def ndim(self) -> int:
@@ -158,6 +221,9 @@ class QuantizedKernel(nnx.Module):
     def __getitem__(self, index: Any) -> Array:
         return self.value[index]
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError(READ_ONLY_MESSAGE)
+
     def __jax_array__(self) -> Array:
         return self.value
 
@@ -165,6 +231,8 @@ class QuantizedKernel(nnx.Module):
         return np.array(self.value, dtype)
 
     def __getattr__(self, name: str) -> Any:
+        if name in _SETTERS:
+            raise AttributeError(READ_ONLY_MESSAGE)
         if name not in _ARRAY_ATTRIBUTES:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.value, name)
@@ -197,7 +265,8 @@ def multiply(
     The result's axes are in `dot_general`'s order: batch, the rest of `x`, the kernel's outputs.
     The bias has the shape of the kernel's batch and output axes.
     """
-    leading, outputs, inputs = kernel._axes.split(kernel._arrays()[0].shape)
+    codes, scale = kernel._arrays()
+    leading, outputs, inputs = kernel._axes.split(codes.shape)
     batch, contract = ([axis % x.ndim for axis in axes] for axes in (batch, contract))
     found = tuple(x.shape[axis] for axis in (*batch, *contract))
     if found != leading + inputs:
@@ -207,12 +276,15 @@ def multiply(
         )
     free = [axis for axis in range(x.ndim) if axis not in batch + contract]
     x = jnp.transpose(x, batch + free + contract)
-    x = x.reshape(*x.shape[: len(batch + free)], math.prod(inputs))
     if bias is not None:
-        bias = bias.reshape(*leading, math.prod(outputs))
+        bias = bias.reshape(leading + outputs)
+    codes, x, scale, bias = shard_batch_alike(len(batch), codes, x, scale, bias)
+    w, n, k = kernel._matrices(codes, scale)
+    x = k.flatten(x, len(batch + free))
+    if bias is not None:
+        bias = n.flatten(bias, len(batch))
 
     product: Any = functools.partial(jq.linear, out_dtype=out_dtype)
     for _ in batch:
         product = jax.vmap(product)
-    out = product(x, kernel.quantized, bias)
-    return out.reshape(out.shape[:-1] + outputs)
+    return n.unflatten(product(x, w, bias), x.ndim - 1)

@@ -8,7 +8,9 @@ from flax import nnx
 
 from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import Array
-from jaxquant.flax._kernel import KernelAxes, QuantizedKernel, multiply
+from jaxquant._jax.flatten import explicit_mesh, shard_like_floats
+from jaxquant.flax._kernel import READ_ONLY_MESSAGE, KernelAxes, QuantizedKernel, multiply
+from jaxquant.flax._overrides import check_no_override
 
 
 class _Equation(NamedTuple):
@@ -71,8 +73,21 @@ def _promoted(layer: Any, inputs: Array) -> tuple[Array, Array | None, Any]:
     return jnp.asarray(inputs, dtype), bias, out_dtype
 
 
-def _reshard(out: Array, sharding: Any) -> Array:
-    return out if sharding is None else jax.sharding.reshard(out, sharding)
+def _reshard(out: Array, sharding: Any, layer: Any, base: Any, x: Array, *arguments: Any) -> Array:
+    """Shards the result as the caller asks, or else as the float layer of class `base` would."""
+    if sharding is not None:
+        return jax.sharding.reshard(out, sharding)
+    codes, bias = layer.kernel._arrays()[0], None if layer.bias is None else layer.bias[...]
+    if explicit_mesh(x, codes, bias) is None:
+        return out
+
+    def float_call() -> Array:
+        twin = object.__new__(base)
+        kernel = layer.kernel._in_float_layout(codes).astype(layer.kernel.dtype)
+        vars(twin).update(vars(layer), kernel=kernel)
+        return twin(x, *arguments)
+
+    return shard_like_floats(out, float_call)
 
 
 class _QuantizedLayer(nnx.Module):
@@ -83,25 +98,35 @@ class _QuantizedLayer(nnx.Module):
         super().__init__(*args, **kwargs)
         self.kernel = QuantizedKernel(self.kernel, scheme, kernel_axes(self))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_quantized = name == "kernel" and isinstance(vars(self).get(name), QuantizedKernel)
+        if is_quantized and not isinstance(value, QuantizedKernel):
+            raise AttributeError(READ_ONLY_MESSAGE)
+        super().__setattr__(name, value)
+
 
 class QuantizedLinear(_QuantizedLayer, nnx.Linear):
     """An `nnx.Linear` that multiplies in 8 bits. It takes the same arguments, and a `scheme`."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        check_no_override(self)
         x, bias, out_dtype = _promoted(self, inputs)
-        return _reshard(multiply(self.kernel, x, (), (-1,), bias, out_dtype), out_sharding)
+        out = multiply(self.kernel, x, (), (-1,), bias, out_dtype)
+        return _reshard(out, out_sharding, self, nnx.Linear, x)
 
 
 class QuantizedLinearGeneral(_QuantizedLayer, nnx.LinearGeneral):
     """An `nnx.LinearGeneral` in 8 bits. It takes the same arguments, and a `scheme`."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        check_no_override(self)
         x, bias, out_dtype = _promoted(self, inputs)
         # Flax pairs the kernel's axes with the input's in ascending order, however they are listed.
         batch, contract = (
             sorted(a % x.ndim for a in axes) for axes in (self.batch_axis, self.axis)
         )
-        return _reshard(multiply(self.kernel, x, batch, contract, bias, out_dtype), out_sharding)
+        out = multiply(self.kernel, x, batch, contract, bias, out_dtype)
+        return _reshard(out, out_sharding, self, nnx.LinearGeneral, x)
 
 
 class QuantizedEinsum(_QuantizedLayer, nnx.Einsum):
@@ -117,6 +142,7 @@ class QuantizedEinsum(_QuantizedLayer, nnx.Einsum):
                 f"einsum_str {text!r} uses the kernel's axes in another way than they were "
                 "quantised for: name this layer in quantize_model's skip"
             )
+        check_no_override(self)
         x, bias, out_dtype = _promoted(self, inputs)
         hidden = [str(axis) for axis in range(x.ndim - len(equation.x) + 1)]
         x_axes, out_axes = (
@@ -134,4 +160,5 @@ class QuantizedEinsum(_QuantizedLayer, nnx.Einsum):
         positions = ([x_axes.index(c) for c in role] for role in (batch, contract))
         out = multiply(self.kernel, x, *positions, bias, out_dtype)  # type: ignore[call-arg]
         found = batch + [axis for axis in x_axes if axis not in equation.kernel] + outputs
-        return _reshard(out.transpose([found.index(axis) for axis in out_axes]), out_sharding)
+        out = out.transpose([found.index(axis) for axis in out_axes])
+        return _reshard(out, out_sharding, self, nnx.Einsum, x, text)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn import dtypes
 
 from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import FLOATS, dtype_name
@@ -19,17 +18,13 @@ from jaxquant.flax._layers import (
     QuantizedLinearGeneral,
     kernel_axes,
 )
+from jaxquant.flax._overrides import find_override
+from jaxquant.flax._stacks import stacks_to_leave
 
 _CLASSES = {
     nnx.Linear: QuantizedLinear,
     nnx.LinearGeneral: QuantizedLinearGeneral,
     nnx.Einsum: QuantizedEinsum,
-}
-_DEFAULT_HOOKS = {
-    "dot_general": jax.lax.dot_general,
-    "dot_general_cls": None,
-    "einsum_op": jnp.einsum,
-    "promote_dtype": dtypes.promote_dtype,
 }
 
 
@@ -63,9 +58,8 @@ def _reason_to_leave(layer: Any) -> str | None:
     for dtype in (layer.kernel.dtype, layer.dtype, layer.preferred_element_type):
         if dtype is not None and dtype_name(jnp.dtype(dtype)) not in FLOATS:
             return f"it works in {jnp.dtype(dtype)}"
-    for hook, default in _DEFAULT_HOOKS.items():
-        if getattr(layer, hook, None) not in (None, default):
-            return f"it has its own {hook}"
+    if reason := find_override(layer):
+        return reason
     if conversion.bypasses(type(layer), base, "__call__"):
         return "it has its own __call__, which does not call super().__call__"
     try:
@@ -97,6 +91,7 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
                 left[path] = reason
 
     linear = {path for path, module in modules.items() if _base_class(module)}
+    left |= stacks_to_leave({p: m for p, m in modules.items() if p in linear and p not in left})
     kernels = {f"{path}.kernel".lstrip("."): path for path in linear}
     owners: dict[int, list[str]] = {}
     for path, node in nodes.items():

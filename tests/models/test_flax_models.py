@@ -259,3 +259,36 @@ def test_a_kernel_reads_like_the_float_variable(read):
     kernel = jqf.QuantizedLinear(8, 4, scheme="int8", rngs=nnx.Rngs(0)).kernel
     np.testing.assert_array_equal(read(kernel), read(nnx.Param(kernel[...])))
     assert not hasattr(kernel, "set_value")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "layer.kernel = new",
+        "layer.kernel = nnx.Param(new)",
+        "layer.kernel += new",
+        "layer.set_attributes(kernel=new)",
+        "layer.kernel[...] = new",
+        "layer.kernel[0] *= 2",
+        "layer.kernel.value = new",
+        "layer.kernel.raw_value = new",
+        "layer.kernel.quantized = layer.kernel.quantized",
+        "layer.kernel.set_value(new)",
+        "layer.kernel.set_raw_value(new)",
+        "layer.kernel.copy_from(nnx.Param(new))",
+        "layer.kernel.update_from_state(nnx.Param(new))",
+    ],
+)
+def test_writing_to_a_kernel_is_refused(write):
+    model = Net("int8")
+    for layer in (model.up, model.down, model.out):
+        before = layer.kernel[...]
+        with pytest.raises((AttributeError, TypeError), match="kernel cannot be assigned to"):
+            exec(write, {"layer": layer, "new": before + 1, "nnx": nnx})
+        assert_same_bits(np.asarray(layer.kernel[...]), np.asarray(before))
+
+
+def test_a_kernel_may_be_replaced_by_a_quantised_one():
+    layer, other = (jqf.QuantizedLinear(8, 8, scheme="int8", **options(seed)) for seed in (0, 1))
+    layer.kernel, layer.bias = other.kernel, other.bias
+    assert_same_bits(np.asarray(layer(noise(2, 8))), np.asarray(other(noise(2, 8))))
