@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"no case matches {arguments.match!r}; one is named {cases[0].name!r}")
     if jax_misses_gpu():
         print(f"warning: {NO_PLUGIN}", file=sys.stderr)
-    return 0 if command.run(setting, cases, chosen, path, _command_line(arguments)) else 1
+    return 0 if command.run(setting, chosen, path, _command_line(arguments)) else 1
 
 
 def add_parser(commands: Any) -> None:

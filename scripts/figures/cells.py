@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from jaxquant._basics.types import Shape
 from jaxquant._cli.benchmark.cases import BANDWIDTHS, DTYPES
+from jaxquant._cli.benchmark.means import mean_of
 from jaxquant._cli.benchmark.record import Entry, Record
 from jaxquant._cli.benchmark.results import Failure, Outcome, Size
 
@@ -47,12 +48,13 @@ def amount(outcome: Outcome) -> str:
     return number(outcome.megabytes if isinstance(outcome, Size) else outcome.microseconds)
 
 
-def ratio(value: float, peer: str, goal: float | None = None) -> str:
-    """With a further digit where rounding would make a miss look like its `goal`."""
-    scale, digits, unit = (100, 0, " %") if peer in BANDWIDTHS else (1, 2, "×")
-    while goal and value < goal and round(value * scale, digits) >= goal * scale and digits < 6:
-        digits += 1
-    return f"{value * scale:.{digits}f}{unit}"
+def ratio(value: float, peer: str) -> str:
+    return f"{value * 100:.0f} %" if peer in BANDWIDTHS else f"{value:.2f}×"
+
+
+def mean(entries: Sequence[Entry], peer: str) -> str:
+    found = mean_of(entries, peer)
+    return ratio(found.mean, peer) if found else ""
 
 
 def _each(pair: Pair, cell: Callable[[Entry], str]) -> str:

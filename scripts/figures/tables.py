@@ -2,8 +2,6 @@
 # ruff: noqa: RUF001
 
 import math
-import re
-import statistics
 from collections.abc import Callable, Sequence
 
 from jaxquant._basics.types import Shape
@@ -15,29 +13,22 @@ from jaxquant._cli.benchmark.matmul_suite import BLOCK, FAST, SCALED_MM
 from jaxquant._cli.benchmark.products import CUBE
 from jaxquant._cli.benchmark.quantize_suite import COMPILE
 from jaxquant._cli.benchmark.record import Entry, Record
-from jaxquant._cli.benchmark.results import Failure, Outcome, Size, Standing
+from jaxquant._cli.benchmark.results import Failure, Outcome, Size
 
 from .cells import (
     Pair,
     amount,
     dimensions,
+    mean,
     number,
     our_times,
     pairs,
     peer_times,
-    ratio,
     ratios,
     suite,
     table,
 )
 
-_PEERS = {
-    SCALED_MM: "cuBLASLt",
-    FAST: "cuBLASLt's fast mode",
-    BLOCK: "torch's",
-    FASTER: "the faster peer",
-    READ: "read bandwidth",
-}
 _QUANTIZER_WORDS = {
     "plain": "",
     "silu": "SiLU",
@@ -58,10 +49,6 @@ _OVERHEADS = {
 }
 
 
-def _typeset(name: str) -> str:
-    return re.sub(r"(?<=\d)x(?=\d)", "×", name).replace("^3", "³")
-
-
 def _provenance(record: Record) -> str:
     header = record.header
     on_gpu = header["device"] != header["cpu"]
@@ -69,26 +56,6 @@ def _provenance(record: Record) -> str:
     shown = (pair for pair in header["versions"].items() if pair[0] in ("jaxquant", "jax", "torch"))
     versions = ", ".join(map(" ".join, shown))
     return f"{header['device']}. {build}; {versions}.\n\n```sh\n{header['command']}\n```"
-
-
-def _target(standing: Standing) -> list[str]:
-    title, peer, worst_goal, mean_goal = standing.target
-    goals = {"mean": mean_goal, "worst": worst_goal}
-    worst_case = standing.worst_case.removeprefix(standing.suite).strip()
-    is_kernel_time = standing.suite != "overhead"  # where the peer is torch's call, not its kernel
-    return [
-        f"{standing.suite}: {_typeset(title)}",
-        _PEERS.get(peer, peer) if is_kernel_time else f"`{peer}`",
-        ", ".join(f"{name} {ratio(goal, peer)}" for name, goal in goals.items() if goal),
-        ratio(standing.mean, peer, mean_goal),
-        f"{ratio(standing.worst, peer, worst_goal)} at {_typeset(worst_case)}",
-        standing.verdict if standing.verdict == "met" else f"**{standing.verdict}**",
-    ]
-
-
-def _targets(record: Record) -> str:
-    heads = ["What", "Against", "Target", "Mean", "Worst", ""]
-    return table(heads, map(_target, record.standings))
 
 
 def _quantizer(kind: str) -> str:
@@ -132,6 +99,14 @@ def _products(record: Record) -> str:
         ]
         for shape in dict.fromkeys(shape for shape, _ in layers)
     )
+
+    def column(name: str, variant: str, peer: str) -> str:
+        return mean([entry for entry in suite(record, name) if entry.variant == variant], peer)
+
+    means = ["mean", "", *(column("matmul", dtype, SCALED_MM) for dtype in DTYPES)]
+    means += [column("matmul", "fp8-fast", FAST)]
+    means += [column("matmul", "fp8-block", peer) for peer in (SCALED_MM, BLOCK)]
+    means += ["", *(column("linear", dtype, BFLOAT16) for dtype in DTYPES)]
     heads = ["M×N×K", "cuBLASLt, µs", *DTYPES, "fp8 fast", "block", "block against torch's"]
     heads += ["bfloat16, µs", *(f"`linear` {dtype}" for dtype in DTYPES)]
     odd_rows = (
@@ -139,7 +114,7 @@ def _products(record: Record) -> str:
         for (shape, _), pair in pairs(odd).items()
     )
     odd_heads = ["M×N×K", "µs", "XLA's 8-bit product"]
-    return f"{table(heads, rows)}\n\n{table(odd_heads, odd_rows)}"
+    return f"{table(heads, [*rows, means])}\n\n{table(odd_heads, odd_rows)}"
 
 
 def _overhead(record: Record) -> str:
@@ -213,23 +188,22 @@ def _cpu(record: Record) -> str:
 
 
 def _headline(record: Record) -> str:
-    def mean(name: str, variant: str, peer: str, shape: Shape | None = None) -> str:
+    def cell(name: str, variant: str, peer: str, shape: Shape | None = None) -> str:
         cases = (
             e for e in suite(record, name) if e.variant == variant and shape in (None, e.shape)
         )
-        found = [value for entry in cases if (value := entry.ratios.get(peer))]
-        return ratio(statistics.geometric_mean(found), peer) if found else ""
+        return mean(list(cases), peer)
 
     rows = {
         "`linear`, quantisation included, against bfloat16": [
-            mean("linear", dtype, BFLOAT16) for dtype in DTYPES
+            cell("linear", dtype, BFLOAT16) for dtype in DTYPES
         ],
         "The product with per-row scales and a bias, against cuBLASLt's per-tensor fp8": [
-            mean("matmul", dtype, SCALED_MM) for dtype in DTYPES
+            cell("matmul", dtype, SCALED_MM) for dtype in DTYPES
         ],
-        "The block-scaled product, against torch's": ["", mean("matmul", "fp8-block", BLOCK)],
+        "The block-scaled product, against torch's": ["", cell("matmul", "fp8-block", BLOCK)],
         "Per-row quantisation of 4096 × 4096, against XLA": [
-            mean("quantize", f"plain row {dtype}", XLA, CUBE[:2]) for dtype in DTYPES
+            cell("quantize", f"plain row {dtype}", XLA, CUBE[:2]) for dtype in DTYPES
         ],
     }
     return table(["", *DTYPES], ([what, *cells] for what, cells in rows.items()))
@@ -238,7 +212,6 @@ def _headline(record: Record) -> str:
 SECTIONS: dict[str, Callable[[Record], str]] = {
     "run": _provenance,
     "headline": _headline,
-    "targets": _targets,
     "quantize": _quantize,
     "products": _products,
     "overhead": _overhead,

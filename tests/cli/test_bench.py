@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from jaxquant._cli.benchmark import clock, command, record, reference, report
-from jaxquant._cli.benchmark.cases import COPY, Case, Contestant, Problem, Setting, Target
+from jaxquant._cli.benchmark.cases import COPY, Case, Contestant, Problem, Setting
 from jaxquant._cli.benchmark.clock import Activity, Batch, Timing, TraceError, Tracer
 from jaxquant._cli.benchmark.jax_batches import in_sequence
 from jaxquant._cli.benchmark.operands import Floats
 from jaxquant._cli.benchmark.quantizers import Quantizer
-from jaxquant._cli.benchmark.results import Failure, Row, Size, make_row, standings
+from jaxquant._cli.benchmark.results import Failure, Row, Size, make_row
 from jaxquant._cli.benchmark.runner import Runner
 from jaxquant._cli.benchmark.suites import SUITES, cases_of
 
@@ -86,8 +86,8 @@ def test_a_jax_batch_returns_every_result():
     assert jax.device_get(results) == [4, 5, 6]
 
 
-def case_of(size, *targets, peers=(), traffic=1.0):
-    return Case("suite", (size,), "kind", Contestant("ours", None, None), peers, targets, traffic)
+def case_of(size, peers=(), traffic=1.0):
+    return Case("suite", (size,), "kind", Contestant("ours", None, None), peers, traffic)
 
 
 def test_the_fastest_copy_counts_by_the_bytes_moved():
@@ -99,47 +99,31 @@ def test_the_fastest_copy_counts_by_the_bytes_moved():
     assert "90.0%" in next(report.row_lines(row))
 
 
-@pytest.mark.parametrize(
-    ("goals", "third", "verdict"),
-    [
-        ({"mean": 1.9, "worst": 1.0}, Timing(2), "met"),
-        ({"mean": 2.1}, Timing(2), "missed"),
-        ({"worst": 1.1}, Timing(2), "missed"),
-        ({"mean": 1.9}, Failure("refused", "not this shape"), "met"),
-        ({"mean": 1.9}, Failure("wrong", "far off"), "incomplete"),
-        ({"mean": 2.1}, None, "incomplete"),
-        ({"worst": 1.1}, None, "missed"),
-    ],
-)
-def test_a_target_is_met_only_over_all_its_cases(goals, third, verdict):
-    cases = [case_of(size, Target("title", "peer", **goals)) for size in range(3)]
-    rows = [
-        Row(case, Timing(1), {"peer": outcome})
-        for case, outcome in zip(cases, [Timing(4), Timing(1), third], strict=True)
-        if outcome is not None
+def test_a_mean_is_geometric_and_counts_the_cases_that_it_lacks():
+    outcomes = [Timing(4), Timing(1), Failure("wrong", "far off")]
+    entries = [
+        record.Entry.of(Row(case_of(size)._replace(suite="matmul"), Timing(1), {"peer": outcome}))
+        for size, outcome in enumerate(outcomes)
     ]
-    (standing,) = standings(cases, rows)
-    assert standing.verdict == verdict
-    assert (standing.mean, standing.worst) == pytest.approx((2, 1))
-    assert standing.worst_case == "suite 1 kind"
-    assert report.standing_line(standing).startswith(verdict)
+    assert list(report.mean_lines(entries)) == [
+        "matmul kind, against peer: mean 2.00x, worst 1.00x at matmul 1 kind; 2 of 3 cases"
+    ]
 
 
 def test_a_record_reads_back_as_it_was_written(tmp_path):
-    cases = [case_of(size, Target("title", "peer", worst=1.0)) for size in range(3)]
+    cases = [case_of(size) for size in range(3)]
     outcomes = [
         (Timing(2.0, 1.0, ("kernel",)), Timing(3.0)),
         (Size(1.0), Size(2.0)),
         (Timing(1.0), Failure("refused", "no")),
     ]
     rows = [Row(case, a, {"peer": b}) for case, (a, b) in zip(cases, outcomes, strict=True)]
-    record.write(tmp_path / "run.json", {"finished": True}, rows, standings(cases, rows))
+    record.write(tmp_path / "run.json", {"finished": True}, rows)
     entries = [
         ("suite", (size,), "kind", row.ours, row.peers, {"peer": ratio})
         for size, (row, ratio) in enumerate(zip(rows, (1.5, 2.0, None), strict=True))
     ]
-    expected = {"finished": True}, entries, standings(cases, rows)
-    assert record.read(tmp_path / "run.json") == expected
+    assert record.read(tmp_path / "run.json") == ({"finished": True}, entries)
 
 
 @pytest.mark.parametrize("suite", ["matmul", "cpu", "decoder"])
@@ -155,8 +139,8 @@ def test_a_runner_that_stops_loses_no_other_shape(suite, stop, monkeypatch, tmp_
     monkeypatch.setattr(command._OWN_RUNNERS.get(suite, Runner), "rows", rows)
     cases = [case_of(size)._replace(suite=suite) for size in range(3)]
     with contextlib.suppress(KeyboardInterrupt):
-        assert not command.run(Setting(False, False), cases, cases, tmp_path / "run.json", "")
-    header, entries, _ = record.read(tmp_path / "run.json")
+        assert not command.run(Setting(False, False), cases, tmp_path / "run.json", "")
+    header, entries = record.read(tmp_path / "run.json")
     rest = [Failure("failed", "RuntimeError: out of memory"), Timing(1.0)]
     assert [entry.ours for entry in entries] == [Timing(1.0), *(rest if header["finished"] else [])]
     assert header["finished"] == (stop is RuntimeError)
@@ -195,12 +179,11 @@ def test_the_check_of_a_quantiser_sees_one_bad_code(dtype):
     assert right <= 1 < wrong
 
 
-def test_the_gpu_suites_have_a_peer_for_every_target():
+def test_the_gpu_suites_have_a_peer_and_a_name_for_every_case():
     pytest.importorskip("torch")
     cases = cases_of(SUITES, Setting(gpu=True, torch=True))
     assert len({case.name for case in cases}) == len(cases)
-    for case in cases:
-        assert {target.peer for target in case.targets} <= {peer.name for peer in case.peers}
+    assert all(case.peers for case in cases)
 
 
 def test_one_run_has_every_gpu_suite_with_the_wall_clock_first(monkeypatch):

@@ -24,17 +24,16 @@ def test_the_float_peer_runs_on_xlas_own_products():
     assert "@jaxquant_" in program("int8")
 
 
-def test_times_and_sizes_are_reported_against_their_targets(monkeypatch, tmp_path):
+def test_times_and_sizes_are_reported(monkeypatch, tmp_path):
     monkeypatch.setattr(decoder_suite, "LLAMA_3_8B", TINY)
     cases = list(decoder_suite.cases(Setting(gpu=True, torch=False)))
     chosen = [case for case in cases if case.name.endswith(("32x1 decode int8", "bytes int8"))]
-    assert command.run(Setting(gpu=False, torch=False), cases, chosen, tmp_path / "out.json", "")
+    assert command.run(Setting(gpu=False, torch=False), chosen, tmp_path / "out.json", "")
     document = json.loads((tmp_path / "out.json").read_text())
     decoding, memory = document["cases"]
     assert decoding["jaxquant"]["microseconds"] > 0
     assert memory["peers"]["bfloat16"]["megabytes"] == 2 * 2 * 256 * (6 * 256) / 1e6
     assert memory["peers"]["bfloat16"]["ratio"] == pytest.approx(2 * 256 / (256 + 8))
-    assert len(document["targets"]) == 2
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 8)])

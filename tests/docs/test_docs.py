@@ -106,8 +106,8 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
         add_tiny_models(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(bench, "run", lambda setting, cases, chosen, *_: bool(chosen))
-    monkeypatch.setattr(bench, "find_setting", lambda: Setting(gpu=False, torch=False))
+    monkeypatch.setattr(bench, "run", lambda setting, chosen, *_: bool(chosen))
+    monkeypatch.setattr(bench, "find_setting", lambda: Setting(gpu=False, torch=True))
     (tmp_path / "docs/results").mkdir(parents=True)
 
     for arguments in commands:

@@ -11,14 +11,14 @@ import pytest
 from jaxquant._cli.benchmark import machine, record
 from jaxquant._cli.benchmark.cases import Setting
 from jaxquant._cli.benchmark.clock import Timing
-from jaxquant._cli.benchmark.results import Failure, Size, make_row, standings
+from jaxquant._cli.benchmark.results import Failure, Size, make_row
 from jaxquant._cli.benchmark.suites import SUITES, cases_of
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "docs/results", ROOT / "docs/performance.md"
 
 sys.path.append(str(ROOT / "scripts"))
-from figures import cells, pages  # noqa: E402
+from figures import pages  # noqa: E402
 
 
 def test_the_docs_show_the_stored_results():
@@ -49,7 +49,7 @@ def results(tmp_path_factory):
         rows = [make_row(c, {each: outcome(c, each) for each in c.contestants}) for c in cases]
         device = "NVIDIA H200" if gpu else machine.processor()
         header = {"command": "jaxquant bench", **machine.describe(device), "finished": True}
-        record.write(folder / f"{name}.json", header, rows, standings(cases, rows))
+        record.write(folder / f"{name}.json", header, rows)
     return folder
 
 
@@ -67,7 +67,6 @@ def test_the_tool_writes_the_tables_and_the_chart(results, tmp_path, monkeypatch
     run_tool(monkeypatch, page, "--results", results, "--chart", chart)
     text = page.read_text("utf-8")
     assert f"| 4096×4096×4096 | 15.0 | {'1.50× | ' * 5}15.0 | 1.50× | 1.50× |" in text
-    assert "| worst 1.17× | 1.50× | 1.50× at 4096×4096×4096 int8 | met |" in text
     assert "| memory of the linear layers | 14.0 GB | 7.00 GB (2.00×) | 7.00 GB (2.00×) |" in text
     assert text.endswith("|\n\n<!-- end -->\nAfter.")
     assert text == pages.filled(text, pages.read_results(results))
@@ -85,12 +84,6 @@ def test_every_case_is_on_the_page_and_so_is_its_failure(name, results):
             ours=Failure("wrong", ""), ratios=dict.fromkeys(entry.peers)
         )
         assert "wrong" in pages.filled(text, {name: whole._replace(entries=entries)}), entry
-
-
-def test_a_near_miss_is_not_rounded_up_to_its_target():
-    assert cells.ratio(1.4996, "XLA", goal=1.5) == "1.4996×"
-    assert cells.ratio(0.947, "copy", goal=0.95) == "94.7 %"
-    assert cells.ratio(1.5004, "XLA", goal=1.5) == "1.50×"
 
 
 @pytest.mark.parametrize(

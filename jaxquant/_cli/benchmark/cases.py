@@ -54,13 +54,8 @@ class Stopwatch:
     rounds: int = ROUNDS
 
 
-class Target(NamedTuple):
-    """What the ratios to one peer should reach, over the cases that hold this target."""
-
-    title: str
-    peer: str
-    worst: float | None = None
-    mean: float | None = None
+def case_name(suite: str, shape: Shape, variant: str) -> str:
+    return " ".join(filter(None, (suite, "x".join(map(str, shape)), variant)))
 
 
 class Case(NamedTuple):
@@ -71,12 +66,11 @@ class Case(NamedTuple):
     variant: str
     ours: Contestant | Stopwatch
     peers: tuple[Contestant | Stopwatch, ...]  # of several with one name, the fastest counts
-    targets: tuple[Target, ...] = ()
     traffic: float = 1.0  # the bytes that must move, over those that the copy moves
 
     @property
     def name(self) -> str:
-        return " ".join(filter(None, (self.suite, "x".join(map(str, self.shape)), self.variant)))
+        return case_name(self.suite, self.shape, self.variant)
 
     @property
     def contestants(self) -> tuple[Contestant | Stopwatch, ...]:

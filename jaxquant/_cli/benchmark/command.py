@@ -18,12 +18,12 @@ from jaxquant._cli.benchmark import (
 )
 from jaxquant._cli.benchmark.cases import Case, Contestant, Setting, Stopwatch
 from jaxquant._cli.benchmark.cpu_runner import CpuRunner
-from jaxquant._cli.benchmark.results import Failure, Row, make_row, standings
+from jaxquant._cli.benchmark.results import Failure, Row, make_row
 from jaxquant._cli.benchmark.runner import Runner, describe_error
 
 _say = functools.partial(print, flush=True)
 
-# These suites have runners of their own, and targets for a CPU.
+# These suites have runners of their own.
 _OWN_RUNNERS: dict[str, Callable[[Sequence[Case]], CpuRunner | decoder_runner.DecoderRunner]] = {
     cpu_suite.NAME: CpuRunner,
     decoder_suite.SUITE: decoder_runner.DecoderRunner,
@@ -62,10 +62,8 @@ def _measure(setting: Setting, cases: Sequence[Case]) -> Iterator[list[Row]]:
     yield from _rows(setting, None, [case for case in shared if isinstance(case.ours, Contestant)])
 
 
-def run(
-    setting: Setting, cases: Sequence[Case], chosen: Sequence[Case], path: Path | None, command: str
-) -> bool:
-    """Measures the `chosen` ones of `cases`. Returns whether this package got a time in each."""
+def run(setting: Setting, chosen: Sequence[Case], path: Path | None, command: str) -> bool:
+    """Returns whether this package got a time in each case."""
     start = time.monotonic()
     device = jax.devices()[0].device_kind if setting.gpu else machine.processor()
     header = {"command": command, **machine.describe(device), "method": report.method(setting)}
@@ -78,19 +76,16 @@ def run(
         _say("torch's peers are left out: no torch is installed for this device.")
     _say(f"Compiling {len(chosen)} cases ...\n\n{'case':<42}{'jaxquant':>9}   peers")
 
-    with_targets = [case for case in cases if setting.gpu or case.suite in _OWN_RUNNERS]
     rows: list[Row] = []
     for new_rows in _measure(setting, chosen):
         rows += new_rows
         if path is not None:  # each time, so that a run cut short leaves what it has measured
             header["finished"] = len(rows) == len(chosen)
-            record.write(path, header, rows, standings(with_targets, rows))
+            record.write(path, header, rows)
         _say("\n".join(line for row in new_rows for line in report.row_lines(row)))
 
-    if summary := standings(with_targets, rows):
-        set_for = "Hopper" if setting.gpu else "AVX2 and AMX"
-        _say(f"\nTargets, set for {set_for}. Means are geometric.")
-        _say("\n".join(map(report.standing_line, summary)))
+    if means := list(report.mean_lines([record.Entry.of(row) for row in rows])):
+        _say("\nGeometric means\n" + "\n".join(means))
     failures = sum(isinstance(row.ours, Failure) for row in rows)
     _say(
         f"\nTimed {len(rows) - failures} of {len(rows)} cases in {time.monotonic() - start:.0f} s."

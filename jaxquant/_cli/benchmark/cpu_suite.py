@@ -19,7 +19,6 @@ from jaxquant._cli.benchmark.cases import (
     Contestant,
     Problem,
     Setting,
-    Target,
 )
 from jaxquant._cli.benchmark.operands import Codes, Floats, Repeated
 from jaxquant._cli.benchmark.products import WEIGHT_SPREAD, product
@@ -107,33 +106,26 @@ def _cases(
     variant: str,
     ours: Contestant,
     peers: tuple[Contestant, ...],
-    targets: Sequence[Target],
 ) -> Iterator[Case]:
     """The same case from each framework."""
     traffic = _SIDE * _SIDE / machine.bytes_past_caches()
     for route in ("jax", "torch") if setting.torch else ("jax",):
-        suffix = f" from {_ROUTES[route]}"
-        own = tuple(target._replace(title=target.title + suffix) for target in targets)
         routed = dataclasses.replace(ours, route=route)
-        yield Case(NAME, shape, variant + suffix, routed, peers, own, traffic)
+        yield Case(NAME, shape, f"{variant} from {_ROUTES[route]}", routed, peers, traffic)
 
 
 def _product_cases(setting: Setting, m: int) -> Iterator[Case]:
     shape, readers = (m, _SIDE, _SIDE), _readers(setting) if m == 1 else ()
-    for dtype, share in zip(DTYPES, (0.8, 0.6), strict=True):
+    for dtype in DTYPES:
         problem, peers = _scaled(m, dtype), readers
-        targets = [Target(f"{dtype} at M = 1", READ, worst=share)] if readers else []
         if dtype == "int8":
             peers = _int8_peers(setting, problem) + readers
-            mean = 1.25 if jq._core.cpu_levels()[-1] == "amx" else 2.0
-            targets.append(Target("int8", FASTER, mean=mean, worst=0.95))
         ours = Contestant(OURS, problem, jq.scaled_matmul, arrange=_packed)
-        yield from _cases(setting, shape, dtype, ours, peers, targets)
+        yield from _cases(setting, shape, dtype, ours, peers)
 
     problem = product(Floats((m, _SIDE)), Floats((_SIDE, _SIDE), spread=WEIGHT_SPREAD))
     ours = Contestant(OURS, problem, jq.linear, arrange=_packed)
-    targets = [Target("bfloat16", FASTER, mean=1.3)]
-    yield from _cases(setting, shape, "bfloat16", ours, _float_peers(setting, problem), targets)
+    yield from _cases(setting, shape, "bfloat16", ours, _float_peers(setting, problem))
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -148,5 +140,4 @@ def cases(setting: Setting) -> Iterator[Case]:
             Contestant(OURS, problem, quantizer.ours),
             Contestant(XLA, problem, quantizer.xla),
         )
-        targets = [Target("quantisation per row", XLA, worst=2.0)]
-        yield from _cases(setting, shape, f"row {dtype}", ours, (xla,), targets)
+        yield from _cases(setting, shape, f"row {dtype}", ours, (xla,))

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxquant as jq
 from jaxquant._basics.types import FLOATS, Array, Shape
-from jaxquant._cli.benchmark.cases import DTYPES, OURS, Case, Contestant, Problem, Setting, Target
+from jaxquant._cli.benchmark.cases import DTYPES, OURS, Case, Contestant, Problem, Setting
 from jaxquant._cli.benchmark.operands import SEED, Floats
 from jaxquant.llama import Llama
 from jaxquant.llama._attention import has_flash_attention
@@ -23,13 +23,7 @@ SMOLLM2_135M = Config(49152, 576, 1536, 30, 9, 3, 64, 8192, rope_theta=100000.0)
 
 # A case's shape is (sequences, tokens read in one call). Weights take no tokens.
 MEMORY: Shape = ()
-_GPU_TARGETS: dict[Shape, Target] = {
-    (1, 1): Target("decoding", "bfloat16", worst=1.5),
-    (32, 1): Target("decoding", "bfloat16", worst=1.5),
-    (1, 4096): Target("prefill", "bfloat16", worst=1.4),
-    MEMORY: Target("memory of the linear layers (0.52 of it)", "bfloat16", worst=1 / 0.52),
-}
-_CPU_TARGET = Target("decoding on the CPU", "float", worst=2.0)
+_GPU_SHAPES: tuple[Shape, ...] = ((1, 1), (32, 1), (1, 4096), MEMORY)
 
 
 @functools.cache
@@ -83,11 +77,11 @@ def cases(setting: Setting) -> Iterator[Case]:
     if not setting.gpu:
         floats = tuple(contestant("float", SMOLLM2_135M, d) for d in ("float32", "bfloat16"))
         ours = contestant(OURS, SMOLLM2_135M, "int8")
-        yield Case(SUITE, (1, 1), "decode int8", ours, floats, (_CPU_TARGET,))
+        yield Case(SUITE, (1, 1), "decode int8", ours, floats)
         return
     peer = contestant("bfloat16", LLAMA_3_8B, "bfloat16")
-    for shape, target in _GPU_TARGETS.items():
+    for shape in _GPU_SHAPES:
         task = "megabytes" if shape == MEMORY else "decode" if shape[1] == 1 else "prefill"
         for dtype in DTYPES:
             ours = contestant(OURS, LLAMA_3_8B, dtype)
-            yield Case(SUITE, shape, f"{task} {dtype}", ours, (peer,), (target,))
+            yield Case(SUITE, shape, f"{task} {dtype}", ours, (peer,))

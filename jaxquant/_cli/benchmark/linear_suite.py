@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 
 import jaxquant as jq
-from jaxquant._cli.benchmark.cases import DTYPES, OURS, Case, Contestant, Setting, Target
+from jaxquant._cli.benchmark.cases import DTYPES, OURS, Case, Contestant, Setting
 from jaxquant._cli.benchmark.operands import Codes, Floats
-from jaxquant._cli.benchmark.products import CUBE, LOSSY, WEIGHT_SPREAD, model_shapes, product
+from jaxquant._cli.benchmark.products import LOSSY, WEIGHT_SPREAD, model_shapes, product
 
 BFLOAT16 = "bfloat16"
-
-_CUBE = Target("int8 and fp8 at 4096^3", BFLOAT16, worst=1.3)
 
 
 def _bfloat16(setting: Setting, x: Floats, w: Floats) -> Contestant:
@@ -29,6 +27,4 @@ def cases(setting: Setting) -> Iterator[Case]:
         for dtype in DTYPES:
             w = Codes((n, k), dtype, jq.PER_ROW, WEIGHT_SPREAD)
             ours = Contestant(OURS, product(x, w, tolerance=LOSSY), jq.linear)
-            target = Target(dtype, BFLOAT16, mean=1.65, worst=1.4)
-            targets = (target, _CUBE) if shape == CUBE else (target,)
-            yield Case("linear", shape, dtype, ours, (peer,), targets)
+            yield Case("linear", shape, dtype, ours, (peer,))

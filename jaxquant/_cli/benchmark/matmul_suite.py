@@ -17,7 +17,6 @@ from jaxquant._cli.benchmark.cases import (
     Contestant,
     Problem,
     Setting,
-    Target,
 )
 from jaxquant._cli.benchmark.operands import Codes, Floats
 from jaxquant._cli.benchmark.products import CUBE, LARGE_CUBE, LOSSY, WEIGHT_SPREAD, product
@@ -25,15 +24,6 @@ from jaxquant._cli.benchmark.products import CUBE, LARGE_CUBE, LOSSY, WEIGHT_SPR
 # On a GPU these are cuBLASLt. The first two have per-tensor scales and no bias: the least work.
 SCALED_MM, FAST, BLOCK = "_scaled_mm", "_scaled_mm fast", "_scaled_mm block"
 INT_MM = "_int_mm"
-
-_FP8 = Target("fp8", SCALED_MM, mean=1.03, worst=0.93)
-_FAST = Target("fp8 with fast_accum", FAST, mean=1.0)
-_INT8 = Target("int8", SCALED_MM, mean=1.08)
-_INT8_CUBE = Target("int8 at 4096^3", SCALED_MM, worst=1.17)
-_BLOCK = Target("block-scaled fp8", BLOCK, mean=1.15)
-_BLOCK_CUBE = Target("block-scaled fp8 at 4096^3", SCALED_MM, worst=0.97)
-_CUBES = Target("int8 and fp8 at 4096^3 and 8192^3", SCALED_MM, worst=0.85)
-_ODD = Target("odd shapes", XLA, mean=1.5)
 
 
 def _operands(shape: Shape, dtype: str, a_group: Group, b_group: Group) -> tuple[Codes, Codes]:
@@ -80,20 +70,19 @@ def _ours(setting: Setting, problem: Problem, fast_accum: bool = False) -> Conte
 def _model_cases(setting: Setting, shape: Shape) -> Iterator[Case]:
     installed = _torch_peers(shape) if setting.torch else {}
 
-    def case(variant: str, ours: Contestant, peers: list[str], *targets: Target) -> Case:
+    def case(variant: str, ours: Contestant, *peers: str) -> Case:
         present = tuple(installed[name] for name in peers if name in installed)
-        return Case("matmul", shape, variant, ours, present, targets)
+        return Case("matmul", shape, variant, ours, present)
 
-    cubes = [_CUBES] if shape in (CUBE, LARGE_CUBE) else []
-    int8_cube, block_cube = ([_INT8_CUBE], [_BLOCK_CUBE]) if shape == CUBE else ([], [])
-    int8_peers = [SCALED_MM, INT_MM] if cubes or not setting.gpu else [SCALED_MM]
+    with_int_mm = shape in (CUBE, LARGE_CUBE) or not setting.gpu
+    int8_peers = [SCALED_MM, INT_MM] if with_int_mm else [SCALED_MM]
     fp8, int8 = _per_row(shape, "fp8"), _per_row(shape, "int8")
     fast = _ours(setting, fp8._replace(tolerance=LOSSY), fast_accum=True)
     block = _ours(setting, _block_scaled(shape))
-    yield case("int8", _ours(setting, int8), int8_peers, _INT8, *int8_cube, *cubes)
-    yield case("fp8", _ours(setting, fp8), [SCALED_MM], _FP8, *cubes)
-    yield case("fp8-fast", fast, [FAST], _FAST)
-    yield case("fp8-block", block, [BLOCK, SCALED_MM], _BLOCK, *block_cube)
+    yield case("int8", _ours(setting, int8), *int8_peers)
+    yield case("fp8", _ours(setting, fp8), SCALED_MM)
+    yield case("fp8-fast", fast, FAST)
+    yield case("fp8-block", block, BLOCK, SCALED_MM)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -104,4 +93,4 @@ def cases(setting: Setting) -> Iterator[Case]:
             problem = _per_row(shape, dtype)
             ours = Contestant(OURS, problem, jq.scaled_matmul)
             xla = Contestant(XLA, problem._replace(tolerance=LOSSY), reference.scaled_matmul)
-            yield Case("matmul", shape, dtype, ours, (xla,), (_ODD,))
+            yield Case("matmul", shape, dtype, ours, (xla,))

@@ -19,7 +19,6 @@ from jaxquant._cli.benchmark.cases import (
     Case,
     Setting,
     Stopwatch,
-    Target,
     WrongResult,
 )
 from jaxquant._cli.benchmark.clock import Batch
@@ -28,11 +27,6 @@ from jaxquant._cli.benchmark.products import LOSSY
 from jaxquant._cli.benchmark.results import unless_within
 
 BFLOAT16, NUMPY, SCALED_MM = "bfloat16", "jax.numpy", "_scaled_mm"
-
-_UNROLLED = Target("a chain of linear calls, unrolled", BFLOAT16, worst=1.3)
-_SCAN = Target("a chain of linear calls, as a scan", BFLOAT16, worst=1.3)
-_EAGER = Target("host time of an eager scaled_matmul", SCALED_MM, worst=1 / 1.5)
-_COMPILE = Target("tracing and compiling the chain", NUMPY, worst=1.0)
 
 # Each fp8 layer adds 3 %, so that 100 of them stray by 30 %. Unrelated rows differ by 140 %.
 _CHAIN_TOLERANCE = 0.5
@@ -151,7 +145,7 @@ def _eager_case(setting: Setting) -> Case:
         Stopwatch(name, functools.partial(_eager_batch, function, setting.gpu))
         for name, function in ((OURS, ours), (SCALED_MM, theirs))
     )
-    return Case("overhead", _EAGER_SHAPE, "fp8 eager", first, (peer,), (_EAGER,))
+    return Case("overhead", _EAGER_SHAPE, "fp8 eager", first, (peer,))
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -168,16 +162,16 @@ def cases(setting: Setting) -> Iterator[Case]:
     if setting.torch:
         yield _eager_case(setting)
     codes = {dtype: Codes(shape[1:], dtype, jq.PER_ROW, spread) for dtype in DTYPES}
-    for form, target, ours, theirs in (
-        ("unrolled", _UNROLLED, functools.partial(_unrolled, jq.linear), _unrolled),
-        ("scan", _SCAN, _scan_by_index, _scan_by_slices),
+    for form, ours, theirs in (
+        ("unrolled", functools.partial(_unrolled, jq.linear), _unrolled),
+        ("scan", _scan_by_index, _scan_by_slices),
     ):
         floats, stacked = Floats(shape[1:], spread=spread), form == "scan"
         peer = chain(BFLOAT16, functools.partial(theirs, jnp.inner), floats, stacked)
         for dtype, weight in codes.items():
             first = chain(OURS, ours, weight, stacked)
-            yield Case("overhead", shape, f"{dtype} {form}", first, (peer,), (target,))
+            yield Case("overhead", shape, f"{dtype} {form}", first, (peer,))
     for dtype, weight in codes.items():
         first = compiling(OURS, jq.linear, weight)
         peer = compiling(NUMPY, functools.partial(_numpy_linear, dtype), weight)
-        yield Case("overhead", shape, f"{dtype} compile", first, (peer,), (_COMPILE,))
+        yield Case("overhead", shape, f"{dtype} compile", first, (peer,))

@@ -18,24 +18,12 @@ from jaxquant._cli.benchmark.cases import (
     Contestant,
     Problem,
     Setting,
-    Target,
 )
 from jaxquant._cli.benchmark.operands import Floats
 from jaxquant._cli.benchmark.quantizers import BYTES_MOVED, Quantizer
 
 COMPILE = "torch.compile"
 FUSED = ("silu", "rms", "add-rms")
-
-_PLAIN = Target("static, per row and 1x128", COPY, worst=0.95)
-_PER_ROW = Target("per row", XLA, worst=2.0)
-_FUSED = Target("fused producers", COPY, worst=0.88)
-_WIDE_GROUPS = Target("per tensor, 128x128 and per column", XLA, worst=1.45)
-_AWKWARD = tuple(
-    Target("odd, narrow and wide rows", peer, worst=worst)
-    for peer, worst in ((COPY, 0.8), (XLA, 1.0), (COMPILE, 1.0))
-)
-_WEIGHT = Target("quantize_weight", XLA, worst=1.5)
-_FEW_ROWS = tuple(Target("1 and 16 rows", peer, worst=1.0) for peer in (XLA, COMPILE))
 
 
 def _copy_error(out: Array, x: Array) -> Array:
@@ -53,10 +41,9 @@ def _copies(shape: Shape, setting: Setting) -> tuple[Contestant, ...]:
     return tuple(copies)
 
 
-def _case(setting: Setting, shape: Shape, quantizer: Quantizer, *targets: Target) -> Case:
-    """A case with the peers that its targets name."""
+def _case(setting: Setting, shape: Shape, quantizer: Quantizer, *wanted: str) -> Case:
+    """A case with the peers that are `wanted`."""
     problem = quantizer.problem(shape)
-    wanted = {target.peer for target in targets}
     peers = list(_copies(shape, setting) if COPY in wanted else ())
     if XLA in wanted:
         peers.append(Contestant(XLA, problem, quantizer.xla))
@@ -67,27 +54,25 @@ def _case(setting: Setting, shape: Shape, quantizer: Quantizer, *targets: Target
         peers.append(Contestant(COMPILE, problem, function, "torch.compile"))
     ours = Contestant(OURS, problem, quantizer.ours)
     traffic = BYTES_MOVED[quantizer.producer] / 4
-    return Case("quantize", shape, " ".join(quantizer), ours, tuple(peers), targets, traffic)
+    return Case("quantize", shape, " ".join(quantizer), ours, tuple(peers), traffic)
 
 
 def _large_cases(setting: Setting, shape: Shape) -> Iterator[Case]:
     for producer, mode, dtype in itertools.product(
         ("plain", *FUSED), ("static", "row", "1x128"), DTYPES
     ):
-        targets = [_PLAIN if producer == "plain" else _FUSED]
-        if (producer, mode) == ("plain", "row"):
-            targets.append(_PER_ROW)
-        yield _case(setting, shape, Quantizer(producer, mode, dtype), *targets)
+        peers = (COPY, XLA) if (producer, mode) == ("plain", "row") else (COPY,)
+        yield _case(setting, shape, Quantizer(producer, mode, dtype), *peers)
     for mode, dtype in itertools.product(("tensor", "128x128", "column"), DTYPES):
-        yield _case(setting, shape, Quantizer("plain", mode, dtype), _WIDE_GROUPS)
+        yield _case(setting, shape, Quantizer("plain", mode, dtype), XLA)
 
 
 def _few_row_cases(setting: Setting, shape: Shape) -> Iterator[Case]:
     kinds = [("plain", mode) for mode in ("static", "row", "1x128", "tensor")]
     kinds += [(producer, "row") for producer in FUSED]
     for kind, dtype in itertools.product(kinds, DTYPES):
-        targets = _FEW_ROWS if kind == ("plain", "row") else _FEW_ROWS[:1]
-        yield _case(setting, shape, Quantizer(*kind, dtype), *targets)
+        peers = (XLA, COMPILE) if kind == ("plain", "row") else (XLA,)
+        yield _case(setting, shape, Quantizer(*kind, dtype), *peers)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -102,8 +87,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield from _large_cases(setting, shape)
     for shape, producer in awkward.items():
         for dtype in DTYPES:
-            yield _case(setting, shape, Quantizer(producer, "row", dtype), *_AWKWARD)
+            yield _case(setting, shape, Quantizer(producer, "row", dtype), COPY, XLA, COMPILE)
     for mode, dtype in (("row", "int8"), ("row", "fp8"), ("128x128", "fp8")):
-        yield _case(setting, weight, Quantizer("weight", mode, dtype), _WEIGHT)
+        yield _case(setting, weight, Quantizer("weight", mode, dtype), XLA)
     for rows in (1, 16):
         yield from _few_row_cases(setting, (rows, 4096))

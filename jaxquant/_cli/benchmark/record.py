@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from jaxquant._basics.files import replacing
 from jaxquant._basics.types import Shape
-from jaxquant._cli.benchmark.cases import OURS, Target
+from jaxquant._cli.benchmark.cases import OURS, case_name
 from jaxquant._cli.benchmark.clock import Timing
-from jaxquant._cli.benchmark.results import Failure, Outcome, Row, Size, Standing
+from jaxquant._cli.benchmark.results import Failure, Outcome, Row, Size
 
 _KERNEL_NAME_LENGTH = 100  # the names of template kernels run to thousands of characters
 
 
 class Entry(NamedTuple):
-    """A `Row` as it is read back, without the code of its case."""
+    """A `Row` as it is stored, without the code of its case."""
 
     suite: str
     shape: Shape
@@ -24,11 +24,19 @@ class Entry(NamedTuple):
     peers: dict[str, Outcome]
     ratios: dict[str, float | None]
 
+    @classmethod
+    def of(cls, row: Row) -> "Entry":
+        case, ratios = row.case, {peer: row.ratio(peer) for peer in row.peers}
+        return cls(case.suite, case.shape, case.variant, row.ours, row.peers, ratios)
+
+    @property
+    def name(self) -> str:
+        return case_name(self.suite, self.shape, self.variant)
+
 
 class Record(NamedTuple):
     header: dict[str, Any]  # the command, the machine, the versions, and whether the run finished
     entries: list[Entry]
-    standings: list[Standing]
 
 
 def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
@@ -57,14 +65,8 @@ def _a_line_for_each_item(value: Any) -> str:
     return "[\n" + ",\n".join(json.dumps(item, separators=(",", ":")) for item in value) + "\n]"
 
 
-def write(
-    path: Path, header: dict[str, Any], rows: Sequence[Row], standings: Sequence[Standing]
-) -> None:
-    document = {
-        **header,
-        "cases": [_row_fields(row) for row in rows],
-        "targets": [{**each._asdict(), "target": each.target._asdict()} for each in standings],
-    }
+def write(path: Path, header: dict[str, Any], rows: Sequence[Row]) -> None:
+    document = {**header, "cases": [_row_fields(row) for row in rows]}
     fields = (f'"{key}": {_a_line_for_each_item(value)}' for key, value in document.items())
     with replacing(path) as draft:
         draft.write_text("{\n" + ",\n".join(fields) + "\n}\n")
@@ -91,6 +93,5 @@ def _entry(case: dict[str, Any]) -> Entry:
 
 def read(path: Path) -> Record:
     header = json.loads(path.read_text())
-    cases, targets = header.pop("cases"), header.pop("targets")
-    standings = [Standing(**each | {"target": Target(**each["target"])}) for each in targets]
-    return Record(header, [_entry(case) for case in cases], standings)
+    cases = header.pop("cases")
+    return Record(header, [_entry(case) for case in cases])

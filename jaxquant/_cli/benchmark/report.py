@@ -1,11 +1,13 @@
 """Results as lines of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxquant._cli.benchmark import machine
 from jaxquant._cli.benchmark.cases import BANDWIDTHS, OURS, Setting
 from jaxquant._cli.benchmark.clock import MAX_CALLS, ROTATED_BYTES, ROUNDS
-from jaxquant._cli.benchmark.results import Failure, Outcome, Row, Standing
+from jaxquant._cli.benchmark.means import Mean, mean_of
+from jaxquant._cli.benchmark.record import Entry
+from jaxquant._cli.benchmark.results import Failure, Outcome, Row
 
 
 def method(setting: Setting) -> str:
@@ -42,16 +44,19 @@ def row_lines(row: Row) -> Iterator[str]:
             yield f"    {name}: {outcome.reason}"
 
 
-def standing_line(standing: Standing) -> str:
-    target = standing.target
-
-    def figure(value: float, goal: float | None) -> str:
-        wanted = "" if goal is None else f" (target {_ratio(goal, target.peer)})"
-        return _ratio(value, target.peer) + wanted
-
+def _mean_line(title: str, peer: str, mean: Mean) -> str:
     return (
-        f"{standing.verdict:<11}{standing.suite}, {target.title}, against {target.peer}: "
-        f"mean {figure(standing.mean, target.mean)}, worst {figure(standing.worst, target.worst)} "
-        f"at {standing.worst_case.removeprefix(standing.suite).strip()}; "
-        f"{standing.measured} of {standing.cases} cases"
+        f"{title}, against {peer}: mean {mean.mean:.2f}x, worst {mean.worst:.2f}x at "
+        f"{mean.worst_case.name}; {mean.measured} of {mean.cases} cases"
     )
+
+
+def mean_lines(entries: Sequence[Entry]) -> Iterator[str]:
+    """For the suites that time the same thing at many shapes."""
+    series: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        for peer in entry.peers if entry.suite in ("matmul", "linear") else ():
+            series.setdefault((f"{entry.suite} {entry.variant}", peer), []).append(entry)
+    for (title, peer), alike in series.items():
+        if mean := mean_of(alike, peer):
+            yield _mean_line(title, peer, mean)
