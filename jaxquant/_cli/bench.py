@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxquant import _core
 from jaxquant._cli.arguments import UsageError, writable_file
-from jaxquant._cli.benchmark import command
+from jaxquant._cli.benchmark import command, sweep_suite
 from jaxquant._cli.benchmark.suites import SUITES, cases_of
 from jaxquant._cli.info import CPU_ONLY, NO_PLUGIN, jax_misses_gpu
 
@@ -26,6 +26,10 @@ def _command_line(arguments: argparse.Namespace) -> str:
     words = ["jaxquant", "bench", *arguments.suites]
     if arguments.match:
         words += ["--match", arguments.match]
+    if arguments.seed:
+        words += ["--seed", str(arguments.seed)]
+    if arguments.autotune:
+        words.append("--autotune")
     if arguments.json:
         words += ["--json", os.path.basename(arguments.json)]
     given = (name for name in _VARIABLES_THAT_MOVE_TIMES if os.environ.get(name))
@@ -37,9 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
         if name not in SUITES:
             raise UsageError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
     path = None if arguments.json is None else writable_file("--json", arguments.json)
-    setting = command.find_setting()
+    setting = command.find_setting()._replace(seed=arguments.seed, autotune=arguments.autotune)
     if setting.gpu and _core.cuda_version is None:
         raise UsageError(f"{CPU_ONLY}, or set JAX_PLATFORMS=cpu")
+    if sweep_suite.SUITE in arguments.suites and not setting.torch:
+        raise UsageError("the sweep needs torch, built for this device: install jaxquant[torch]")
     cases = cases_of(arguments.suites or SUITES, setting)
     if not cases:
         raise UsageError("the cpu suite runs only on the CPU: set JAX_PLATFORMS=cpu")
@@ -58,5 +64,7 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     add("--match", default="", metavar="TEXT", help="only cases with TEXT in the name")
+    add("--seed", type=int, default=0, help="draws the sweep's numbers of tokens (default: 0)")
+    add("--autotune", action="store_true", help="let XLA tune the sweep's bfloat16 MLPs (slow)")
     add("--json", metavar="FILE", help="also write the results to FILE")
     parser.set_defaults(run=run)

@@ -53,6 +53,8 @@ def test_info_shows_each_gpu_and_a_missing_plugin(monkeypatch, capsys):
         (["inform"], "invalid choice"),
         (["info", "--json"], "unrecognized"),
         (["bench", "matmuls"], "choose from quantize, matmul, linear"),
+        (["bench", "sweep"], "the sweep needs torch"),
+        (["bench", "--seed", "first"], "invalid int value"),
         (["bench", "--json"], "expected one argument"),
         (["bench", "--json", "missing/out.json"], "cannot write missing/out.json"),
         (["bench", "--json", "."], "not a file"),

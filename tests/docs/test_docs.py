@@ -102,6 +102,8 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     commands = list(commands_in(blocks))
     program = "\n".join(b.text for b in blocks if b.language == "python" and not signatures_in(b))
     skip_unless_importable(program)
+    if any("bench" in arguments for arguments in commands):
+        pytest.importorskip("torch")
     if any(name in arguments for arguments in commands for name in MODELS):
         add_tiny_models(tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -45,7 +45,8 @@ def results(tmp_path_factory):
 
     for name in pages.MACHINES:
         gpu = name == pages.GPU
-        cases = cases_of(SUITES if gpu else ["cpu", "decoder"], Setting(gpu, torch=True))
+        suites = [suite for suite in SUITES if suite != "sweep"]
+        cases = cases_of(suites if gpu else ["cpu", "decoder"], Setting(gpu, torch=True))
         rows = [make_row(c, {each: outcome(c, each) for each in c.contestants}) for c in cases]
         device = "NVIDIA H200" if gpu else machine.processor()
         header = {"command": "jaxquant bench", **machine.describe(device), "finished": True}

@@ -19,6 +19,8 @@ DTYPES = ("int8", "fp8")
 class Setting(NamedTuple):
     gpu: bool
     torch: bool  # installed, and able to use the same device
+    seed: int = 0  # of the sweep's shapes
+    autotune: bool = False  # whether XLA tunes the sweep's bfloat16 products
 
 
 class Problem(NamedTuple):
@@ -26,8 +28,9 @@ class Problem(NamedTuple):
 
     operands: tuple[Operand, ...]
     result: Any  # a `jax.ShapeDtypeStruct`, or a tuple of them
-    error: Callable[..., Array]  # takes the result and then the operands, as JAX arrays
+    error: Callable[..., Array]  # takes the result and then the operands
     tolerance: float
+    in_torch: bool = False  # whether the operands are made, and `error` is run, in torch or in JAX
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,7 @@ class Contestant:
     function: Callable[..., Any]
     route: Literal["jax", "torch", "torch.compile"] = "jax"
     arrange: Callable[..., tuple[Any, ...]] | None = None  # lays out operands, untimed
+    tuned: bool = True  # whether XLA may try out kernels for it, on the JAX route
 
 
 class WrongResult(Exception):

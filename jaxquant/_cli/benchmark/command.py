@@ -15,6 +15,7 @@ from jaxquant._cli.benchmark import (
     machine,
     record,
     report,
+    sweep_suite,
 )
 from jaxquant._cli.benchmark.cases import Case, Contestant, Setting, Stopwatch
 from jaxquant._cli.benchmark.cpu_runner import CpuRunner
@@ -71,10 +72,14 @@ def run(setting: Setting, chosen: Sequence[Case], path: Path | None, command: st
     _say(header["method"])
     if any(case.suite == decoder_suite.SUITE for case in chosen):
         _say(decoder_runner.METHOD)
+    if setting.gpu and any(case.suite == sweep_suite.SUITE for case in chosen):
+        tuning = "the kernels that XLA times fastest" if setting.autotune else "cuBLAS, untuned"
+        _say(f"The sweep's seed is {setting.seed}. Its bfloat16 MLPs run on {tuning}.")
     _say("In brackets: jaxquant's speed over the peer's, or its share of the peer's bandwidth.")
     if not setting.torch:
         _say("torch's peers are left out: no torch is installed for this device.")
-    _say(f"Compiling {len(chosen)} cases ...\n\n{'case':<42}{'jaxquant':>9}   peers")
+    width = max(len(case.name) for case in chosen)
+    _say(f"Compiling {len(chosen)} cases ...\n\n{'case':<{width}}{'jaxquant':>9}   peers")
 
     rows: list[Row] = []
     for new_rows in _measure(setting, chosen):
@@ -82,7 +87,7 @@ def run(setting: Setting, chosen: Sequence[Case], path: Path | None, command: st
         if path is not None:  # each time, so that a run cut short leaves what it has measured
             header["finished"] = len(rows) == len(chosen)
             record.write(path, header, rows)
-        _say("\n".join(line for row in new_rows for line in report.row_lines(row)))
+        _say("\n".join(line for row in new_rows for line in report.row_lines(row, width)))
 
     if means := list(report.mean_lines([record.Entry.of(row) for row in rows])):
         _say("\nGeometric means\n" + "\n".join(means))

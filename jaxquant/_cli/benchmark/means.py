@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxquant._cli.benchmark.record import Entry
+from jaxquant._cli.benchmark.sweep_shapes import BANDS
+from jaxquant._cli.benchmark.sweep_suite import PEERS, SUITE
+
+ALL = "all"
 
 
 class Mean(NamedTuple):
@@ -22,3 +26,15 @@ def mean_of(entries: Sequence[Entry], peer: str) -> Mean | None:
         return None
     mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
     return Mean(mean, *min(ratios, key=lambda pair: pair[0]), len(ratios), len(entries))
+
+
+def sweep_cases(entries: Sequence[Entry], kind: str) -> list[Entry]:
+    return [each for each in entries if each.suite == SUITE and each.variant.split()[-1] == kind]
+
+
+def sweep_means(entries: Sequence[Entry], kind: str) -> dict[str, Mean]:
+    """For each band of M that has any ratio, by its label, and then for `ALL`."""
+    cases = sweep_cases(entries, kind)
+    parts = {b.label: [each for each in cases if b.first <= each.shape[0] <= b.last] for b in BANDS}
+    means = {label: mean_of(part, PEERS[kind]) for label, part in (parts | {ALL: cases}).items()}
+    return {label: mean for label, mean in means.items() if mean}

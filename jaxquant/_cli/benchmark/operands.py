@@ -1,5 +1,6 @@
 """Recipes for random inputs. Equal recipes share their arrays."""
 
+import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -22,6 +23,10 @@ class Floats:
     spread: float = 1.0
     dtype: str = "bfloat16"
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jax.numpy.dtype(self.dtype).itemsize
+
     def make(self, seed: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="rbg")  # much quicker to trace than the default
         return (self.mean + self.spread * jax.random.normal(key, self.shape)).astype(self.dtype)
@@ -29,12 +34,16 @@ class Floats:
 
 @dataclass(frozen=True)
 class Codes:
-    """Normally distributed values, quantised by XLA."""
+    """Normally distributed values, quantised by the framework's own operations."""
 
     shape: Shape
     dtype: str
     group: Group
     spread: float = 1.0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape)
 
     def make(self, seed: Array) -> Quantized:
         values = Floats(self.shape, spread=self.spread, dtype="float32").make(seed)
@@ -46,6 +55,10 @@ class Repeated:
     """One row of int8 values over and over. Read as float32 they are normal numbers."""
 
     shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape)
 
     def make(self, seed: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="rbg")

@@ -1,7 +1,6 @@
 """Compiles all that a run needs, in threads, before anything is timed."""
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -48,8 +47,7 @@ class Programs:
     def calls(self, problem: Problem) -> int:
         if not self._setting.gpu:
             return _CPU_CALLS
-        arrays = jax.tree.leaves(self._arguments(problem))
-        return calls_per_batch(sum(math.prod(a.shape) * a.dtype.itemsize for a in arrays))
+        return calls_per_batch(sum(operand.nbytes for operand in problem.operands))
 
     def _arguments(self, problem: Problem) -> tuple[Any, ...]:
         for operand in problem.operands:
@@ -59,12 +57,15 @@ class Programs:
 
     def _submit_all_for(self, contestant: Contestant) -> None:
         problem = contestant.problem
-        arguments = self._arguments(problem)
         if contestant.route == "jax":
-            argument_sets = [arguments] * self.calls(problem)
-            self._submit(contestant, in_sequence(contestant.function), [argument_sets], tuned=True)
+            argument_sets = [self._arguments(problem)] * self.calls(problem)
+            batch = in_sequence(contestant.function)
+            self._submit(contestant, batch, [argument_sets], contestant.tuned)
+        if problem.in_torch:
+            return
         for operand in problem.operands:
             self._submit(operand, operand.make, [SEED])
+        arguments = self._arguments(problem)
         self._submit(problem._replace(tolerance=0), problem.error, [problem.result, *arguments])
 
     def _submit(

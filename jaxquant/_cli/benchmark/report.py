@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from jaxquant._cli.benchmark import machine
 from jaxquant._cli.benchmark.cases import BANDWIDTHS, OURS, Setting
 from jaxquant._cli.benchmark.clock import MAX_CALLS, ROTATED_BYTES, ROUNDS
-from jaxquant._cli.benchmark.means import Mean, mean_of
+from jaxquant._cli.benchmark.means import ALL, Mean, mean_of, sweep_means
 from jaxquant._cli.benchmark.record import Entry
 from jaxquant._cli.benchmark.results import Failure, Outcome, Row
+from jaxquant._cli.benchmark.sweep_shapes import BANDS
+from jaxquant._cli.benchmark.sweep_suite import PEERS
 
 
 def method(setting: Setting) -> str:
@@ -33,8 +35,8 @@ def _time(outcome: Outcome) -> str:
     return outcome.status if isinstance(outcome, Failure) else f"{outcome[0]:.2f}"
 
 
-def row_lines(row: Row) -> Iterator[str]:
-    cells = [f"{row.case.name:<42}{_time(row.ours):>9}"]
+def row_lines(row: Row, width: int = 0) -> Iterator[str]:
+    cells = [f"{row.case.name:<{width}}{_time(row.ours):>9}"]
     for peer, outcome in row.peers.items():
         ratio = row.ratio(peer)
         cells.append(f"{peer} {_time(outcome)}" + (f" ({_ratio(ratio, peer)})" if ratio else ""))
@@ -51,6 +53,20 @@ def _mean_line(title: str, peer: str, mean: Mean) -> str:
     )
 
 
+def _sweep_lines(entries: Sequence[Entry]) -> Iterator[str]:
+    kinds = {kind: means for kind in PEERS if (means := sweep_means(entries, kind))}
+    if not kinds:
+        return
+    for kind, means in kinds.items():
+        yield _mean_line(f"sweep {kind}", PEERS[kind], means[ALL])
+    yield f"\n{'M; mean (worst)':<16}" + "".join(f"{kind:>14}" for kind in kinds)
+    for label in (*(band.label for band in BANDS), ALL):
+        found = [means.get(label) for means in kinds.values()]
+        cells = (f"{each.mean:.2f} ({each.worst:.2f})" if each else "" for each in found)
+        if any(found):
+            yield f"{label:<16}" + "".join(f"{cell:>14}" for cell in cells)
+
+
 def mean_lines(entries: Sequence[Entry]) -> Iterator[str]:
     """For the suites that time the same thing at many shapes."""
     series: dict[tuple[str, str], list[Entry]] = {}
@@ -60,3 +76,4 @@ def mean_lines(entries: Sequence[Entry]) -> Iterator[str]:
     for (title, peer), alike in series.items():
         if mean := mean_of(alike, peer):
             yield _mean_line(title, peer, mean)
+    yield from _sweep_lines(entries)

@@ -18,26 +18,50 @@ T = TypeVar("T")
 
 
 class _Inputs:
-    """The random arrays of one shape's cases, made when first asked for."""
+    """Random arrays, made when first asked for."""
 
-    def __init__(self, programs: Programs) -> None:
-        self._programs = programs
+    def __init__(self, programs: Programs, gpu: bool) -> None:
+        self._programs, self._gpu = programs, gpu
         self._random = np.random.default_rng(0)
-        self._arrays: dict[tuple[Operand, int], Any] = {}
+        self._arrays: dict[tuple[Operand, int, bool], Any] = {}
 
-    def _array(self, operand: Operand, call: int) -> Any:
-        if (operand, call) not in self._arrays:
-            seed = self._random.integers(2**32, size=SEED.shape, dtype=np.uint32)
-            self._arrays[operand, call] = self._programs.maker(operand)(seed)
-        return self._arrays[operand, call]
+    def keep_only_for(self, contestants: Sequence[Contestant]) -> None:
+        """A weight often serves the next shape too."""
+        wanted = {operand for each in contestants for operand in each.problem.operands}
+        self._arrays = {key: array for key, array in self._arrays.items() if key[0] in wanted}
+
+    def _make(self, operand: Operand, in_torch: bool) -> Any:
+        seed = self._random.integers(2**32, size=SEED.shape, dtype=np.uint32)
+        if not in_torch:
+            return self._programs.maker(operand)(seed)
+
+        from jaxquant._cli.benchmark import torch_reference
+
+        return torch_reference.make(operand, int(seed[0]), self._gpu)
+
+    def _array(self, operand: Operand, call: int, in_torch: bool) -> Any:
+        key = operand, call, in_torch
+        if key not in self._arrays:
+            self._arrays[key] = self._make(operand, in_torch)
+        return self._arrays[key]
 
     def argument_sets(self, problem: Problem) -> list[tuple[Any, ...]]:
         sets = [
-            tuple(self._array(operand, call) for operand in problem.operands)
+            tuple(self._array(operand, call, problem.in_torch) for operand in problem.operands)
             for call in range(self._programs.calls(problem))
         ]
-        jax.block_until_ready(sets)
+        if not problem.in_torch:
+            jax.block_until_ready(sets)
         return sets
+
+
+def _handed_over(tree: Any, from_torch: bool, to_torch: bool) -> Any:
+    if from_torch == to_torch:
+        return tree
+
+    from jaxquant._cli.benchmark import torch_exchange
+
+    return torch_exchange.to_torch(tree) if to_torch else torch_exchange.to_jax(tree)
 
 
 def _distinct(cases: Iterable[Case], kind: type[T]) -> list[T]:
@@ -71,6 +95,7 @@ class Runner:
         self._setting = setting
         self._cases = cases
         self._programs = Programs(setting, _distinct(cases, Contestant))
+        self._inputs = _Inputs(self._programs, setting.gpu)
 
     def rows(self) -> Iterator[list[Row]]:
         """Yields the rows of each shape, which share their inputs and one profiler session."""
@@ -86,8 +111,13 @@ class Runner:
                 yield [make_row(case, outcomes) for case in cases]
 
     def _measure(self, contestants: Sequence[Contestant]) -> dict[Contestant, Outcome]:
-        inputs = _Inputs(self._programs)
-        entries = {each: self._checked_batch(each, inputs) for each in contestants}
+        self._inputs.keep_only_for(contestants)
+        # Each capture empties torch's cache of memory, so the checks, which fill it, come after.
+        unchecked = {each: self._batch_or_failure(each) for each in contestants}
+        entries = {
+            each: entry if isinstance(entry, Failure) else self._check(each, entry) or entry
+            for each, entry in unchecked.items()
+        }
         batches = {each: entry for each, entry in entries.items() if isinstance(entry, Batch)}
         outcomes: dict[Contestant, Outcome] = {
             each: entry for each, entry in entries.items() if isinstance(entry, Failure)
@@ -103,46 +133,49 @@ class Runner:
             )
         return outcomes
 
-    def _checked_batch(self, contestant: Contestant, inputs: _Inputs) -> Batch | Failure:
-        problem = contestant.problem
+    def _batch_or_failure(self, contestant: Contestant) -> Batch | Failure:
         try:
-            argument_sets = inputs.argument_sets(problem)
-            try:
-                batch = self._batch(contestant, argument_sets)
-                results = batch.run()
-            except Exception as error:
-                return Failure("refused", describe_error(error))
-            worst = self._worst_error(contestant, results, argument_sets)
+            argument_sets = self._inputs.argument_sets(contestant.problem)
         except Exception as error:
             return Failure("failed", describe_error(error))
-        return unless_within(worst, problem.tolerance) or batch
+        try:
+            return self._batch(contestant, argument_sets)
+        except Exception as error:
+            return Failure("refused", describe_error(error))
 
     def _batch(self, contestant: Contestant, argument_sets: list[tuple[Any, ...]]) -> Batch:
+        sets = _handed_over(argument_sets, contestant.problem.in_torch, contestant.route != "jax")
         if contestant.route == "jax":
             program = self._programs.batch(contestant)
-            return Batch(lambda: jax.block_until_ready(program(argument_sets)), len(argument_sets))
+            return Batch(lambda: jax.block_until_ready(program(sets)), len(sets))
 
-        from jaxquant._cli.benchmark import torch_batches, torch_exchange
+        from jaxquant._cli.benchmark import torch_batches
 
-        tensor_sets = torch_exchange.to_torch(argument_sets)
         if contestant.arrange is not None:
-            tensor_sets = [contestant.arrange(*tensors) for tensors in tensor_sets]
+            sets = [contestant.arrange(*tensors) for tensors in sets]
         make = torch_batches.graph_batch if self._setting.gpu else torch_batches.eager_batch
-        return make(contestant.function, tensor_sets)
+        return make(contestant.function, sets)
 
-    def _worst_error(
-        self, contestant: Contestant, results: Sequence[Any], argument_sets: list[tuple[Any, ...]]
-    ) -> float:
-        if contestant.route != "jax":
-            from jaxquant._cli.benchmark import torch_exchange
+    def _check(self, contestant: Contestant, batch: Batch) -> Failure | None:
+        try:
+            results = batch.run()
+        except Exception as error:
+            return Failure("refused", describe_error(error))
+        try:
+            worst = self._worst_error(contestant, results)
+        except Exception as error:
+            return Failure("failed", describe_error(error))
+        return unless_within(worst, contestant.problem.tolerance)
 
-            results = torch_exchange.to_jax(results)
-        check = self._programs.checker(contestant.problem)
+    def _worst_error(self, contestant: Contestant, results: Sequence[Any]) -> float:
+        problem = contestant.problem
+        results = _handed_over(results, contestant.route != "jax", problem.in_torch)
+        check = problem.error if problem.in_torch else self._programs.checker(problem)
         errors = [
             check(result, *arguments)
-            for result, arguments in zip(results, argument_sets, strict=True)
+            for result, arguments in zip(results, self._inputs.argument_sets(problem), strict=True)
         ]
-        return float(np.max(jax.device_get(errors)))
+        return float(np.max([float(error) for error in errors]))
 
     def _time(self, batches: Sequence[Batch]) -> list[Timing]:
         if not self._setting.gpu:

@@ -9,6 +9,7 @@ from jaxquant._cli.benchmark import (
     matmul_suite,
     overhead_suite,
     quantize_suite,
+    sweep_suite,
 )
 from jaxquant._cli.benchmark.cases import Case, Setting
 
@@ -16,6 +17,7 @@ SUITES = {
     "quantize": quantize_suite.cases,
     "matmul": matmul_suite.cases,
     "linear": linear_suite.cases,
+    sweep_suite.SUITE: sweep_suite.cases,
     "overhead": overhead_suite.cases,
     cpu_suite.NAME: cpu_suite.cases,
     decoder_suite.SUITE: decoder_suite.cases,
