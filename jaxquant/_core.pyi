@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 cuda_version: str | None
@@ -13,6 +14,28 @@ class Operation:
     outputs: list[tuple[str, int]]
     options: list[tuple[str, int | float | str]]  # each with its default
     def xla_handlers(self) -> dict[str, Any]: ...  # a capsule for each platform
+
+class Signature:
+    """All that a call's checks look at in its tensors, or `None` for a tensor that is not plain."""
+
+    def __init__(self, bridge: Bridge, plain_types: tuple[type, ...], /) -> None: ...
+    def __call__(self, tensors: tuple[Any, ...], /) -> bytes | None: ...
+
+class Replay:
+    """A launch to repeat. `inputs` are positions in `tensors`, and `scratch` holds examples."""
+
+    def __init__(
+        self,
+        bridge: Bridge,
+        name: str,
+        options: dict[str, Any],
+        inputs: tuple[int | None, ...],
+        make_result: Callable[[], Any],
+        scratch: tuple[Any, ...],
+        /,
+    ) -> None: ...
+    def __call__(self, tensors: tuple[Any, ...], /) -> Any:
+        """The result, or `None` if there is no memory for scratch."""
 
 def operations() -> list[Operation]: ...
 def cpu_kernels() -> str: ...

@@ -155,6 +155,7 @@ def record(monkeypatch):
             bridge.run(*call)
 
         with monkeypatch.context() as patch:
+            patch.setattr("jaxquant._api.torch_replay.signature_of", lambda tensors: None)
             patch.setattr(torch_bridge, "_BRIDGE", types.SimpleNamespace(run=run))
             function(*args, **kwargs)
         return bridge, calls

@@ -69,6 +69,8 @@ def pack(w: Quantized | Packed | Array) -> Packed:
     `scaled_matmul` and `linear` take the result in place of the weight and give the same answer.
     On a CPU they then read it as one stream. Everywhere, they are spared the copy that an odd K or
     a strided weight costs them, and summing an int8 weight for each zero point.
+
+    Codes and scales are copied, so a later change to `w` does not reach the result.
     """
     return w if isinstance(w, Packed) else pack_with_cache(w, layouts.DEFAULT_CACHE_SIZE)
 
@@ -90,11 +92,11 @@ def pack_with_cache(w: Quantized | Array, cache_size: int) -> Packed:
     if isinstance(w, Quantized):
         if aligned_depth(k) != k and not in_panels:
             values = framework.pad(values, (*w.shape[:-1], aligned_depth(k)))
-        values = framework.lay_out(values)
+        values = framework.copy(values)  # as the scales are, or a change would reach only a part
         if dtype_name(w.dtype) == INT8:
             (sums,) = framework.run(SUM_ROWS, NoOptions(), values=values)
     if in_panels:
-        values = framework.lay_out(layouts.to_panels(values, framework.pad))
+        values = framework.copy(layouts.to_panels(values, framework.pad))
     if isinstance(w, Quantized):
-        values = Quantized._unflatten((w.group,), (values, w.scale, None))
+        values = Quantized._unflatten((w.group,), (values, framework.copy(w.scale), None))
     return Packed._unflatten((k, n if in_panels else None, cache_size), (values, sums))

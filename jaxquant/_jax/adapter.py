@@ -56,8 +56,8 @@ class Jax(Framework):
     def is_column_major(self, matrix: Array) -> bool:
         return False
 
-    def lay_out(self, codes: Array) -> Array:
-        return self.asarray(codes)
+    def copy(self, array: Array) -> Array:
+        return jnp.copy(array)
 
     def float_linear(
         self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str

@@ -1,6 +1,7 @@
 """What `quantize_model` does alike in Flax and in torch."""
 
 import fnmatch
+import inspect
 import itertools
 import re
 from collections.abc import Iterable
@@ -81,9 +82,9 @@ def bypasses(cls: type, base: type, method: str) -> bool:
     """Whether a subclass replaces `method` without calling `super`'s."""
     for ancestor in cls.__mro__[: cls.__mro__.index(base)]:
         if function := vars(ancestor).get(method):
-            while hasattr(function, "__wrapped__"):
-                function = function.__wrapped__
-            if "super" not in getattr(getattr(function, "__code__", None), "co_names", ()):
+            # Python gives a method that names `super` the free variable `__class__`.
+            code = getattr(inspect.unwrap(function), "__code__", None)
+            if code is None or "__class__" not in code.co_freevars:
                 return True
     return False
 

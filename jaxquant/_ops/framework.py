@@ -97,8 +97,8 @@ class Framework(Protocol):
 
     def is_column_major(self, matrix: Array, /) -> bool: ...
 
-    def lay_out(self, codes: Array) -> Array:
-        """The same codes, in memory that a product reads without a copy."""
+    def copy(self, array: Array) -> Array:
+        """The same values in memory of their own, which a product reads in place."""
 
     def float_linear(
         self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str

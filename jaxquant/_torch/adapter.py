@@ -10,7 +10,6 @@ import torch
 from jaxquant._basics import pytrees
 from jaxquant._basics.types import Array, Shape
 from jaxquant._ops.framework import Framework
-from jaxquant._ops.matmul import ALIGNMENT
 from jaxquant._ops.operation import Operation
 from jaxquant._torch import bridge, gradients, private
 from jaxquant._torch.operators import OPERATORS
@@ -72,12 +71,8 @@ class Torch(Framework):
         padded[tuple(slice(size) for size in array.shape)] = array
         return padded
 
-    def lay_out(self, codes: Array) -> Array:
-        # The compiler cannot ask where a tensor starts.
-        aligned = not torch.compiler.is_compiling() and codes.storage_offset() % ALIGNMENT == 0
-        if aligned and codes.is_contiguous():
-            return codes
-        return codes.clone(memory_format=torch.contiguous_format)
+    def copy(self, array: Array) -> Array:
+        return array.clone(memory_format=torch.contiguous_format)
 
     def float_linear(
         self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str

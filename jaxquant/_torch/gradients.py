@@ -42,33 +42,42 @@ def _dequantize(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
     return floats
 
 
+def save_for_gradients(ctx: Any, x: Tensor | None, bias: Tensor | None, weight: Any) -> None:
+    values, scale, index, block_scaled, layout = weight  # the fields of a `FrozenWeight`
+    ctx.save_for_backward(values, scale, index)
+    ctx.static = block_scaled, layout
+    ctx.x_dtype = x.dtype if x is not None and x.requires_grad else None
+    ctx.depth = 0 if x is None else x.shape[-1]
+    ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+
+
+def gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Those of `x` and the bias."""
+    x_gradient = bias_gradient = None
+    if ctx.x_dtype is not None:
+        values, scale, index = ctx.saved_tensors
+        weight = FrozenWeight(values.detach(), scale.detach(), index, *ctx.static)
+        dtype = ctx.x_dtype if ctx.x_dtype == gradient.dtype else torch.float32
+        floats = _dequantize(weight, ctx.depth, dtype)
+        x_gradient = (gradient.to(dtype) @ floats).to(ctx.x_dtype)
+    if ctx.bias_dtype is not None:
+        rows = gradient.unsqueeze(0).flatten(0, -2)
+        bias_gradient = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    return x_gradient, bias_gradient
+
+
 class _StraightThrough(torch.autograd.Function):
     """Saves the codes, and dequantises them again for each backward pass."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, x: Tensor | None, bias: Tensor | None, *weight: Any) -> Any:
-        values, scale, index, block_scaled, layout = weight  # the fields of a `FrozenWeight`
-        ctx.save_for_backward(values, scale, index)
-        ctx.static = block_scaled, layout
+        save_for_gradients(ctx, x, bias, weight)
         ctx.refused = out.requires_grad  # a scale requires a gradient: its operator will raise
-        ctx.x_dtype = x.dtype if x is not None and x.requires_grad else None
-        ctx.depth = 0 if x is None else x.shape[-1]
-        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
         return out.detach()  # `out` itself would become a view, which nobody may write to
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x_gradient = bias_gradient = None
-        if ctx.x_dtype is not None:
-            values, scale, index = ctx.saved_tensors
-            weight = FrozenWeight(values.detach(), scale.detach(), index, *ctx.static)
-            dtype = ctx.x_dtype if ctx.x_dtype == gradient.dtype else torch.float32
-            floats = _dequantize(weight, ctx.depth, dtype)
-            x_gradient = (gradient.to(dtype) @ floats).to(ctx.x_dtype)
-        if ctx.bias_dtype is not None:
-            rows = gradient.unsqueeze(0).flatten(0, -2)
-            bias_gradient = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-        return gradient if ctx.refused else None, x_gradient, bias_gradient, *[None] * 5
+        return gradient if ctx.refused else None, *gradients(ctx, gradient), *[None] * 5
 
 
 def straight_through(

@@ -9,7 +9,11 @@ require("torch", "torch")
 
 from jaxquant._models.conversion import Report  # noqa: E402
 from jaxquant.torch import _operators  # noqa: E402, F401
-from jaxquant.torch._layers import QuantizedLinear, _blank_layer  # noqa: E402, F401
+from jaxquant.torch._layers import (  # noqa: E402, F401
+    QuantizedLinear,
+    _blank_layer,
+    _restore_floats,
+)
 from jaxquant.torch._models import quantize_model  # noqa: E402
 
 __all__ = ["QuantizedLinear", "Report", "quantize_model"]

@@ -1,8 +1,5 @@
 """Takes a torch model to 8 bits."""
 
-import dis
-import inspect
-import re
 from collections.abc import Iterable
 
 import torch
@@ -13,26 +10,7 @@ from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import FLOATS, dtype_name
 from jaxquant._models import conversion
 from jaxquant._models.conversion import Report
-from jaxquant.torch._layers import QuantizedLinear
-
-
-def _writes(step: dis.Instruction) -> bool:
-    if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        return re.fullmatch(r"(?!requires_grad)[a-z]\w*_", step.argval) is not None  # as `add_`
-    if step.opname == "STORE_ATTR":
-        return step.argval in ("weight", "data")
-    return step.opname in ("STORE_SUBSCR", "STORE_SLICE")
-
-
-def _weight_writer(cls: type) -> str | None:
-    """A subclass's method, initialisers apart, that names `weight` and writes in place."""
-    for ancestor in cls.__mro__[: cls.__mro__.index(nn.Linear)]:
-        for name, method in vars(ancestor).items():
-            if inspect.isfunction(method) and not re.match(r"_*(init|reset)", name):
-                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-                if "weight" in code.co_names and any(map(_writes, dis.get_instructions(code))):
-                    return name
-    return None
+from jaxquant.torch._layers import QuantizedLinear, _restore_floats, is_subclassed
 
 
 def _obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
@@ -53,8 +31,6 @@ def _obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
         return "MultiheadAttention reads its weight, and never calls it"
     if "forward" in vars(layer) or conversion.bypasses(type(layer), nn.Linear, "forward"):
         return "it has its own forward, which does not call super().forward"
-    if method := _weight_writer(type(layer)):
-        return f"its method {method} may write to its weight"
     return None
 
 
@@ -123,6 +99,8 @@ def quantize_model(model: nn.Module, scheme: str, *, skip: str | Iterable[str] =
             layer.__class__ = conversion.quantized_class(type(layer), QuantizedLinear)
             layer._adopt(weight, scheme)  # type: ignore[operator]
     _close_fast_paths(model)
+    if any(is_subclassed(modules[path]) for path in converted):
+        model.register_load_state_dict_pre_hook(_restore_floats)
     return Report(
         scheme=scheme, converted=tuple(converted), left=left, bytes_before=before, bytes_after=after
     )

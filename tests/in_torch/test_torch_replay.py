@@ -21,7 +21,7 @@ def checked(monkeypatch):
     from jaxquant._torch import bridge
 
     launches, launch = [], bridge.launch
-    monkeypatch.setattr(replay, "_REPLAYS", {})
+    monkeypatch.setattr(replay, "REPLAYS", {})
     monkeypatch.setattr(bridge, "launch", lambda *call: launches.append(launch(*call)))
     return launches
 

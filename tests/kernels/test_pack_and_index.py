@@ -90,3 +90,20 @@ def test_scan_over_a_stack_copies_no_matrix(on):
         expected = on.call(jq.linear, expected, data.layer_of(stack, index))
     assert_same_bits(on.call(compiled, x, stack), expected)
     assert compiled.memory_analysis().temp_size_in_bytes < 1024 * 1024
+
+
+@pytest.mark.parametrize("maths", ["int8_zero_point", "fp8", "fp8_block"])
+@pytest.mark.parametrize("shape", [(3, 16, 16), (3, 130, 256), (3, 24, 41)], ids=str)
+def test_a_packed_weight_outlives_its_source(on, shape, maths):
+    a, b = on.put(data.operands(maths, *shape))
+    expected = on.call(jq.scaled_matmul, a, b)
+    packed = [jq.pack(b)]
+    if isinstance(b.values, jax.Array):
+        packed.append(jax.jit(jq.pack)(b))
+        jax.jit(lambda b: jax.tree.map(lambda leaf: leaf * 0, b), donate_argnums=0)(b)
+        assert b.values.is_deleted()
+    else:
+        b.values.zero_()
+        b.scale.zero_()
+    for each in packed:
+        assert_same_bits(on.call(jq.scaled_matmul, a, each), expected)

@@ -206,34 +206,3 @@ def test_a_transformers_model_still_generates(on, scheme, tmp_path):
     tiny.quantize("_proj", group("int" if scheme == "int8" else "float", "channel", "token"))
     expected = tiny.logits(on.get(out.sequences))[:, -5:-1]
     assert relative_error(on.get(torch.stack(out.logits, 1)), expected) < 0.05
-
-
-def test_the_weight_cannot_be_assigned():
-    layer = QuantizedLinear(8, 8, scheme="int8")
-    for weight in (torch.ones(8, 8), nn.Parameter(torch.ones(8, 8))):
-        with pytest.raises(AttributeError, match="cannot be set"):
-            layer.weight = weight
-
-
-def test_a_subclass_that_writes_to_its_weight_stays_float():
-    class Merging(nn.Linear):
-        def train(self, mode=True):
-            self.weight.data += 1
-
-    class InPlace(nn.Linear):
-        @torch.no_grad()
-        def merge(self):
-            self.weight.add_(1)
-
-    class Reading(nn.Linear):
-        def reset_parameters(self):
-            nn.init.ones_(self.weight)
-
-        def norm(self):
-            return self.weight.data.norm()
-
-    report = quantize_model(nn.Sequential(Merging(8, 8), InPlace(8, 8), Reading(8, 8)), "int8")
-    assert report.left == {
-        "0": "its method train may write to its weight",
-        "1": "its method merge may write to its weight",
-    }
