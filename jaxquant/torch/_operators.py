@@ -10,7 +10,7 @@ from jaxquant._basics.groups import PER_ROW, PER_TENSOR
 from jaxquant._basics.types import FP8, INT8
 from jaxquant._torch import adapter  # noqa: F401 (registers the pytrees)
 from jaxquant._torch.operators import LIBRARY
-from jaxquant.vllm_ops._in_place import InPlaceCall
+from jaxquant.vllm_ops._in_place import InPlaceCall, without_padding
 from jaxquant.vllm_ops._requests import dynamic_request, static_request
 
 
@@ -51,6 +51,7 @@ def static_scaled_fp8_quant(
     out: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None = None
 ) -> InPlaceCall:
     request = static_request(input, FP8, scale, group_shape=group_shape)
+    out = without_padding(out, out, input)
     return InPlaceCall(request, {"input": input, "scale": scale}, {"out": out})
 
 
@@ -60,6 +61,7 @@ def dynamic_scaled_fp8_quant(out: Tensor, input: Tensor, scale: Tensor) -> InPla
         raise ValueError(f"scale must have an element to write, got shape {tuple(scale.shape)}")
     first = scale[(0,) * scale.ndim]
     request = dynamic_request(input, FP8, PER_TENSOR)
+    out = without_padding(out, out, input)
     return InPlaceCall(request, {"input": input}, {"out": out, "scale": first})
 
 
@@ -69,6 +71,7 @@ def dynamic_per_token_scaled_fp8_quant(
 ) -> InPlaceCall:
     request = dynamic_request(input, FP8, PER_ROW, scale_ub=scale_ub)
     reads = {"input": input, "scale_ub": scale_ub}
+    out, scale = without_padding(out, out, input), without_padding(scale, out, input)
     return InPlaceCall(request, reads, {"out": out, "scale": scale})
 
 

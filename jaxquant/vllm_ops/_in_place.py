@@ -42,6 +42,8 @@ class InPlaceCall:
         specs = [spec for spec in self._specs if spec is not None]
         (name, out), *scales = self._writes.items()
         shape = (*input.shape[:-1], specs[0].shape[-1])
+        if input.ndim == 2 and out.ndim > 2 and math.prod(out.shape[:-1]) == input.shape[0]:
+            shape = (*out.shape[:-1], shape[-1])  # vLLM's CPU code flattens only the input
         check_shape(name, spec_of(out), shape, [specs[0].dtype])
         for (name, tensor), spec in zip(scales, specs[1:], strict=False):
             check_dtype(name, tensor.dtype, [spec.dtype])
@@ -71,6 +73,12 @@ class InPlaceCall:
             if result.data_ptr() != tensor.data_ptr():
                 tensor.copy_(result.view(tensor.shape))
         torch.autograd.graph.increment_version(given)
+
+
+def without_padding(buffer: torch.Tensor, out: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    """The rows that `input` fills of `out` or of its scales, which vLLM's fp8 calls may pad."""
+    padded = out.ndim == input.ndim == 2 and out.shape[0] > input.shape[0]
+    return buffer[: input.shape[0]] if padded and buffer.shape[:1] == out.shape[:1] else buffer
 
 
 def _writable(tensor: torch.Tensor, spec: Spec, *, codes: bool) -> torch.Tensor:

@@ -117,8 +117,6 @@ def _as_activations(handler: Handler, x: Array, input_scale: Any, input_zp: Any)
 
 
 def _check_adjustment(handler: Handler, x: Array, input_zp_adj: Array) -> None:
-    if not handler._use_azp:
-        raise ValueError("input_zp_adj needs a handler that was made with use_azp=True")
     framework_of("x", x, input_zp_adj=input_zp_adj)
     if not is_vector(shape := shape_of("input_zp_adj", input_zp_adj, ("float32",)), handler.n):
         raise ValueError(f"input_zp_adj must have shape {(1, handler.n)}, got {shape}")
@@ -151,7 +149,7 @@ def onednn_scaled_mm(
         input_scale: one element, or `[M, 1]`.
         input_zp: int32, with one element or `[M, 1]`.
         input_zp_adj: float32 `[1, N]`, or `None`. Its values are not read: the handler has the
-            weight's column sums, as exact integers.
+            weight's column sums, as exact integers. vLLM passes it without a zero point too.
     """
     _check_handler(handler, x, scaled=True)
     a = _as_activations(handler, x, input_scale, input_zp)

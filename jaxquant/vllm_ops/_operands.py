@@ -60,6 +60,6 @@ def as_bias(bias: Array | None, n: int) -> Array | None:
     return bias.reshape(n) if bias is not None and getattr(bias, "shape", ()) == (1, n) else bias
 
 
-def check_output(name: str, array: Array, output: Array) -> None:
-    if framework_of(name, array, output=output) is JAX:
-        raise TypeError("output is for torch only: with JAX, pass None and use the result")
+def check_output(name: str, array: Array, output: Array, output_name: str = "output") -> None:
+    if framework_of(name, array, **{output_name: output}) is JAX:
+        raise TypeError(f"{output_name} is for torch only: with JAX, pass None and use the result")

@@ -9,10 +9,11 @@ from jaxquant._api.operands import Weight, as_weight
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantized import Quantized
 from jaxquant._api.scales import as_scales
-from jaxquant._basics.arguments import unless_number
+from jaxquant._basics.arguments import as_count, as_flag, unless_number
 from jaxquant._basics.groups import (
     ACTIVATION_BLOCK,
     BLOCK,
+    MAX_EXTENT,
     PER_ROW,
     PER_TENSOR,
     WEIGHT_BLOCK,
@@ -61,6 +62,14 @@ def _as_transposed_weight(name: str, b: Any, scale_b: Any, a: Quantized) -> Weig
     return Weight(name, (n, k), dtype, group, values, scale, None)
 
 
+def _with_sums(b: Weight, azp_adj: Array, a: Quantized, name: str) -> Weight:
+    n = b.shape[0]
+    framework_of("azp_adj", azp_adj, **{name: a.values})
+    if not is_vector(shape := shape_of("azp_adj", azp_adj, ("int32",)), n):
+        raise ValueError(f"azp_adj must have shape {(n,)} or {(1, n)}, got {shape}")
+    return b._replace(sums=azp_adj.reshape(n, 1))
+
+
 def _multiply(name: str, a: Quantized, b: Weight, bias: Any, out_dtype: DTypeLike) -> Array:
     return multiply(name, a, b, as_bias(bias, b.shape[0]), out_dtype=out_dtype)
 
@@ -72,10 +81,28 @@ def triton_scaled_mm(
     scale_b: Array | float,
     out_dtype: DTypeLike,
     bias: Array | None = None,
+    block_size_m: int = 32,
+    block_size_n: int = 32,
+    block_size_k: int = 32,
+    use_heuristic: bool = True,
+    use_td: bool | None = None,
+    azp_adj: Array | None = None,
+    azp: Array | int | None = None,
 ) -> Array:
-    """`cutlass_scaled_mm` under the name, and the argument names, of vLLM's Triton kernel."""
-    a = _as_activations("input", input, scale_a)
+    """`cutlass_scaled_mm`, or with `azp_adj` `cutlass_scaled_mm_azp`, as vLLM's Triton kernel.
+
+    The arguments from `block_size_m` to `use_td` tune that kernel, and have no effect here.
+    """
+    for axis, size in zip("mnk", (block_size_m, block_size_n, block_size_k), strict=True):
+        as_count(f"block_size_{axis}", size, 1, MAX_EXTENT)
+    as_flag("use_heuristic", use_heuristic)
+    as_flag("use_td", use_td)
+    if azp_adj is None and azp is not None:
+        raise ValueError("azp needs azp_adj, the column sums of weight")
+    a = _as_activations("input", input, scale_a, 1 if azp is None and azp_adj is not None else azp)
     b = _as_transposed_weight("weight", weight, scale_b, a)
+    if azp_adj is not None:
+        b = _with_sums(b, azp_adj, a, "input")
     return _multiply("input", a, b, bias, out_dtype)
 
 
@@ -118,9 +145,6 @@ def cutlass_scaled_mm_azp(
     """
     activations = _as_activations("a", a, scale_a, 1 if azp is None else azp)
     weight = _as_transposed_weight("b", b, scale_b, activations)
-    n = weight.shape[0]
-    framework_of("azp_adj", azp_adj, a=a)
-    if not is_vector(shape := shape_of("azp_adj", azp_adj, ("int32",)), n):
-        raise ValueError(f"azp_adj must have shape {(n,)} or {(1, n)}, got {shape}")
-    weight = weight._replace(sums=azp_adj.reshape(n, 1))
-    return _multiply("a", activations, weight, bias, out_dtype)
+    return _multiply(
+        "a", activations, _with_sums(weight, azp_adj, activations, "a"), bias, out_dtype
+    )

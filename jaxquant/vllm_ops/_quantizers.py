@@ -1,6 +1,5 @@
 """vLLM's three quantisers."""
 
-import math
 from typing import Any
 
 from jaxquant._api.quantize import Producer, Request, prepare
@@ -12,12 +11,15 @@ from jaxquant._basics.arguments import (
     is_number,
     unless_number,
 )
-from jaxquant._basics.groups import MAX_EXTENT, PER_ROW, PER_TENSOR, Group
-from jaxquant._basics.types import FP8, INT8, Array, DTypeLike, check_dtype
+from jaxquant._basics.groups import MAX_EXTENT, PER_ROW, PER_TENSOR, Group, group_counts
+from jaxquant._basics.types import FP8, INT8, Array, DTypeLike, ceil_div, check_dtype
 from jaxquant._jax.adapter import JAX
 from jaxquant._ops.framework import Framework
+from jaxquant._ops.operation import spec_of
 from jaxquant.vllm_ops._operands import check_output
 from jaxquant.vllm_ops._requests import dynamic_request, static_request
+
+_TMA_ALIGNMENT = 4  # float32 scales
 
 
 def _as_passed(framework: Framework, passed: Any, dtype: str, input: Array) -> Array:
@@ -37,17 +39,18 @@ def _padded_rows(num_token_padding: Any, input: Array, output: Array | None) -> 
     return max(rows, as_count("num_token_padding", num_token_padding, 0, MAX_EXTENT))
 
 
-def _run_into(request: Request, output: Array, *, input: Array, **reads: Any) -> Array:
-    """Returns the scale."""
-    check_output("input", input, output)
+def _run_into(request: Request, name: str, output: Array, *, input: Array, **reads: Any) -> Array:
+    """Returns the scale. `name` is the caller's for `output`."""
+    check_output("input", input, output, name)
     import torch
 
     from jaxquant.vllm_ops._in_place import InPlaceCall
 
-    writes = {"output": output}
+    writes = {name: output}
     if request.scale is None:
-        rows = math.prod(input.shape[:-1]) if request.group == PER_ROW else 1
-        writes["scale"] = input.new_empty((rows, 1), dtype=torch.float32)
+        shape = spec_of(request.inputs["x"]).shape
+        counts = *shape[:-2], *group_counts(shape, request.group)
+        writes["scale"] = input.new_empty(counts, dtype=torch.float32)
     arrays = {name: unless_number(value) for name, value in reads.items()}
     call = InPlaceCall(request, {"input": input, **arrays}, writes)
     if torch.compiler.is_compiling() or input.untyped_storage().device.type == "meta":
@@ -96,7 +99,7 @@ def scaled_fp8_quant(
         codes, stored = q.values.reshape(input.shape), q.scale
     else:
         codes = output
-        stored = _run_into(request, output, input=input, scale=scale, scale_ub=scale_ub)
+        stored = _run_into(request, "output", output, input=input, scale=scale, scale_ub=scale_ub)
     if rows is not None and rows > len(codes):
         codes = framework.pad(codes, (rows, codes.shape[1]))
         stored = framework.pad(stored, (rows, 1)) if per_token else stored
@@ -136,6 +139,12 @@ def scaled_int8_quant(
     )
 
 
+def _column_major(scale: Array, alignment: int) -> Array:
+    *leading, rows, groups = scale.shape
+    columns = scale.new_zeros((*leading, groups, ceil_div(rows, alignment) * alignment))
+    return columns[..., :rows].mT.copy_(scale)
+
+
 def per_token_group_quant_fp8(
     x: Array,
     group_size: int,
@@ -143,6 +152,9 @@ def per_token_group_quant_fp8(
     dtype: DTypeLike | None = None,
     column_major_scales: bool = False,
     use_ue8m0: bool | None = None,
+    *,
+    tma_aligned_scales: bool = False,
+    out_q: Array | None = None,
 ) -> tuple[Array, Array]:
     """Quantises `x` `[..., K]` to fp8, with a scale for each `group_size` columns of each token.
 
@@ -151,14 +163,22 @@ def per_token_group_quant_fp8(
         dtype: float8_e4m3fn, if it is given.
         column_major_scales: sets the strides of a torch scale. Its shape stays `[..., groups]`.
         use_ue8m0: refused if true.
+        tma_aligned_scales: starts each column of column-major scales on a multiple of 16 bytes.
+        out_q: a torch tensor to write the codes into.
     """
     if as_flag("use_ue8m0", use_ue8m0):
         raise ValueError("use_ue8m0 is not supported: scales are float32, of any value")
     column_major_scales = as_flag("column_major_scales", column_major_scales)
+    aligned = as_flag("tma_aligned_scales", tma_aligned_scales)
     check_dtype("dtype", FP8 if dtype is None else dtype, [FP8])
     group = 1, as_count("group_size", group_size, 1, MAX_EXTENT)
     request = prepare(Producer(x), FP8, group=group)
-    q, _ = request._replace(options=request.options._replace(amax_floor=as_eps(eps))).run()
+    request = request._replace(options=request.options._replace(amax_floor=as_eps(eps)))
+    if out_q is None:
+        q, _ = request.run()
+        codes, scale = q.values, q.scale
+    else:
+        codes, scale = out_q, _run_into(request, "out_q", out_q, input=x)
     if column_major_scales and request.framework is not JAX and x.ndim > 1:
-        return q.values, q.scale.mT.contiguous().mT
-    return q.values, q.scale
+        return codes, _column_major(scale, _TMA_ALIGNMENT if aligned else 1)
+    return codes, scale

@@ -93,6 +93,23 @@ def test_out_with_uneven_rows(on):
     assert (on.get(buffer)[:, [0, 5]] == 85).all()
 
 
+@pytest.mark.parametrize("call", ["int8_static", "int8_dynamic_azp"])
+def test_out_keeps_the_leading_axes_of_an_input_that_was_flattened(on, call):
+    operator, (out, x, *rest), expected = prepare(on, call, (2, 3, 40))
+    run_and_check(on, operator, [out, x.view(6, 40), *rest], expected)
+
+
+@pytest.mark.parametrize("call", ["fp8_static", "fp8_tensor", "fp8_token"])
+def test_rows_of_padding_are_left_alone(on, call):
+    operator, arguments, expected = prepare(on, call, (3, 40))
+    for position in expected if call == "fp8_token" else [0]:
+        exact = expected[position]
+        padded = np.ones((17, exact.shape[1]), exact.dtype)
+        arguments[position] = on.put(padded.copy())
+        expected[position] = np.vstack([exact, padded[3:]])
+    run_and_check(on, operator, arguments, expected)
+
+
 def test_dynamic_scale_goes_into_the_first_element_of_a_larger_buffer(on):
     operator, (out, x, _), expected = prepare(on, "fp8_tensor", (7, 40))
     scale = on.put(np.full((7, 1), 1e9, F32))

@@ -37,7 +37,9 @@ def check_handler(on, n, k, per_token, per_channel, use_azp, columns=slice(None)
         on.put(b.values).T, on.put(b.scale.T), "bfloat16", per_token, use_azp, 2
     )
     assert (handler.n, handler.k) == (n, k)
-    adjustment = b.scale.T * b.values.sum(1, dtype=np.float32) if use_azp else None
+    adjustment = b.scale.T * b.values.sum(1, dtype=np.float32)
+    if not (use_azp or per_token):  # the only case in which vLLM does not pass it
+        adjustment = None
     checked = b._replace(values=b.values[columns], scale=b.scale[columns])
     multiply = on.jit(vllm_ops.onednn_scaled_mm)
     for turn, m in enumerate(itertools.chain(*ROW_ORDERS)):
@@ -133,7 +135,7 @@ def test_handlers_are_pytrees(on):
         ({"x": np.ones((2, 9), np.int8)}, ValueError, "K = 8"),
         ({"input_zp": 1}, ValueError, "use_azp=False"),
         ({"use_azp": True}, ValueError, "input_zp must be given"),
-        ({"input_zp_adj": np.ones(4, np.float32)}, ValueError, "use_azp=True"),
+        ({"input_zp_adj": np.ones(3, np.float32)}, ValueError, "input_zp_adj must have shape"),
         (
             {"use_azp": True, "input_zp": 1, "input_zp_adj": np.ones(4, np.int32)},
             TypeError,

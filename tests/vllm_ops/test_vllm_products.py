@@ -9,7 +9,7 @@ import jaxquant as jq
 from jaxquant import vllm_ops as ops
 
 from support import data, oracle
-from support.checks import assert_product, case
+from support.checks import assert_product, assert_same_bits, case
 from support.oracle import F32
 
 GROUPS = (jq.PER_TENSOR, jq.PER_ROW)
@@ -73,6 +73,19 @@ def test_zero_points(on, azp, scale_group, order):
     got = on.call(ops.cutlass_scaled_mm_azp, *operands, "bfloat16", *adjustment, bias)
     a = a._replace(scale=scale, zero_point=zero_point)
     assert_product(got, oracle.scaled_matmul(a, b, bias[0]), "bfloat16")
+    keywords = dict(zip(("azp_adj", "azp"), adjustment, strict=True))
+    assert_same_bits(on.call(ops.triton_scaled_mm, *operands, "bfloat16", bias, **keywords), got)
+
+
+def test_tuning_the_triton_kernel_changes_nothing(on):
+    a, b = data.operands("int8", 6, 24, 32)
+    operands = a.values, b.values.T, a.scale, b.scale, "float32"
+    got = on.call(ops.triton_scaled_mm, *operands, None, 64, 128, 256, False, True, None, None)
+    assert_product(got, oracle.scaled_matmul(a, b), "float32")
+    with pytest.raises(ValueError, match="block_size_n must be an integer"):
+        on.call(ops.triton_scaled_mm, *operands, block_size_n=0)
+    with pytest.raises(ValueError, match="azp needs azp_adj"):
+        on.call(ops.triton_scaled_mm, *operands, azp=np.ones(6, np.int32))
 
 
 def test_quantisers_feed_the_products(on):

@@ -6,7 +6,7 @@ import pytest
 from jaxquant import vllm_ops as ops
 
 from support import data, oracle
-from support.checks import assert_same_bits
+from support.checks import assert_product, assert_same_bits
 from support.oracle import F32
 
 X = data.floats((8, 256))
@@ -77,6 +77,8 @@ def test_output_that_cannot_be_written_is_refused(on):
     x = on.put(X)
     with pytest.raises(TypeError, match=r"output (is for torch only|must be float8_e4m3fn)"):
         ops.scaled_fp8_quant(x, output=x)
+    with pytest.raises(TypeError, match=r"out_q (is for torch only|must be float8_e4m3fn)"):
+        ops.per_token_group_quant_fp8(x, 128, out_q=x)
     if on.framework == "torch":
         with pytest.raises(ValueError, match="output overlaps input"):
             ops.scaled_fp8_quant(x, output=x.view(on.dtype("float8_e4m3fn"))[:, :256])
@@ -114,6 +116,34 @@ def test_column_major_scales(on):
     )
     assert_results(on.get(got), q.values, q.scale)
     assert on.framework == "jax" or got[1].stride() == (1, 8)
+
+
+@pytest.mark.parametrize(
+    ("shape", "column_major", "strides"),
+    [((6, 512), True, (1, 8)), ((2, 3, 512), True, (16, 1, 4)), ((6, 512), False, (4, 1))],
+    ids=str,
+)
+def test_tma_aligned_scales_feed_the_product(on, shape, column_major, strides):
+    x = data.floats(shape)
+    q, b = oracle.quantize(x, "fp8", group=(1, 128)), data.operands("fp8_block", 6, 256, 512)[1]
+    got = ops.per_token_group_quant_fp8(
+        on.put(x), group_size=128, column_major_scales=column_major, tma_aligned_scales=True
+    )
+    assert_results(on.get(got), q.values, q.scale)
+    assert on.framework == "jax" or got[1].stride() == strides
+    product = on.call(ops.cutlass_scaled_mm, got[0], b.values.T, got[1], b.scale.T, "float32")
+    assert_product(product, oracle.scaled_matmul(q, b), "float32")
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("shape", [(8, 256), (2, 4, 256), (2048,), (0, 256)], ids=str)
+def test_groups_into_out_q(on, shape):
+    x = data.floats(shape)
+    q = oracle.quantize(x, "fp8", group=(1, 100), amax_floor=4.0)
+    out_q = on.put(np.zeros((*shape[:-1], shape[-1] + 16), oracle.FP8))[..., 16:]
+    got = ops.per_token_group_quant_fp8(on.put(x), 100, 4.0, column_major_scales=True, out_q=out_q)
+    assert got[0] is out_q
+    assert_results(on.get(got), q.values, q.scale)
 
 
 @pytest.mark.only("cpu")
