@@ -1,6 +1,7 @@
 """`jaxquant compare`: what each scheme costs a model, on the user's text."""
 
 import argparse
+import itertools
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from jaxquant._cli.arguments import UsageError, count, model_parser, writable_fi
 from jaxquant._cli.convert import is_quantized
 from jaxquant._cli.tokenizer import Tokenizer
 from jaxquant.checkpoint._reader import Reader
-from jaxquant.checkpoint._source import CheckpointError, Source, read_text
+from jaxquant.checkpoint._source import CheckpointError, Source, read_prefixes
 from jaxquant.llama._config import EMBEDDING, Config, read_config
 from jaxquant.llama._loading import open_llama, read_llama
 
@@ -103,15 +104,21 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"--plot: {arguments.plot} must end in {' or '.join(_PLOT_FORMATS)}")
         plot = writable_file("--plot", arguments.plot)
         require("matplotlib", "plot")
-    text = read_text(Path(arguments.text))
+    text = read_prefixes(Path(arguments.text))
+    start = next(text)  # so that a bad file is refused before anything is downloaded
     source = Source(arguments.source)
-    tokens = Tokenizer(source, read_config(source).vocabulary).encode(text)
+    config = read_config(source)
+    if not config.causal:
+        cause = "is_causal is false, and a model that sees the next token has no perplexity"
+        raise CheckpointError(source.config_path, cause)
+    tokenizer = Tokenizer(source, config.vocabulary)
+    tokens = tokenizer.encode_start(itertools.chain([start], text), arguments.max_tokens + 1)
     used = tokens[: arguments.max_tokens]
     if len(used) < 2:
         raise CheckpointError(arguments.text, f"gives {len(used)} tokens, and it takes at least 2")
     reader, config = open_llama(source, to_quantize=True)
 
-    extent = f"{len(used)}" if used == tokens else f"the first {len(used)} of {len(tokens)}"
+    extent = f"{len(used)}" if used == tokens else f"the first {len(used)}"
     title = f"{source.name}, on {extent} tokens of {arguments.text}"
     print(title, end="\n\n", flush=True)
     results = measure(reader, config, used, list(dict.fromkeys(arguments.scheme or SCHEMES)))

@@ -16,26 +16,28 @@ from jaxquant._cli.arguments import UsageError, count, model_parser
 from jaxquant._cli.tokenizer import Tokenizer
 from jaxquant.checkpoint._source import CheckpointError, Source
 from jaxquant.llama._config import read_config
-from jaxquant.llama._greedy import Choices, greedy
+from jaxquant.llama._greedy import Burst, Choices, greedy
 from jaxquant.llama._loading import open_llama, read_llama
 
 
 class _Stopwatch:
-    """Counts from the second burst of tokens, by when all has been compiled and has run once."""
+    """Leaves out each burst that a compilation held up, and the next, which is the first run."""
 
     def __init__(self) -> None:
-        self._bursts: list[tuple[float, int]] = []
+        self._tokens, self._seconds = 0, 0.0
 
-    def watch(self, bursts: Iterable[list[Choices]]) -> Iterator[Choices]:
+    def watch(self, bursts: Iterable[Burst]) -> Iterator[Choices]:
+        before, first_run = time.perf_counter(), True
         for burst in bursts:
-            self._bursts.append((time.perf_counter(), len(burst)))
+            now = time.perf_counter()
+            if not (burst.waited_for_compiler or first_run):
+                self._tokens += len(burst)
+                self._seconds += now - before
+            before, first_run = now, burst.waited_for_compiler
             yield from burst
 
     def tokens_per_second(self) -> float | None:
-        if len(self._bursts) < 3:
-            return None
-        times, counts = zip(*self._bursts[1:], strict=True)
-        return float(sum(counts[1:]) / (times[-1] - times[0]))
+        return self._tokens / self._seconds if self._tokens else None
 
 
 def _prompt_tokens(arguments: argparse.Namespace, tokenizer: Tokenizer) -> list[int]:

@@ -2,35 +2,50 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from jaxquant._basics.extras import require
-from jaxquant.checkpoint._source import CheckpointError, Source, read_json, read_text
+from jaxquant._cli.tokenizer_files import DESCRIPTION, SETTINGS, read_tokenizer_files
+from jaxquant.checkpoint._source import CheckpointError, Source, read_text
 
-_SETTINGS = "tokenizer_config.json"
+# Where a text is cut, its last few tokens may not be those of the whole text.
+_UNSETTLED_TOKENS = 256
 
 
 class Tokenizer:
     def __init__(self, source: Source, vocabulary: int) -> None:
         self._source, self._vocabulary = source, vocabulary
         library = require("tokenizers", "models")
-        self._path = source.file("tokenizer.json")
-        description = read_json(self._path) | {"truncation": None, "padding": None}
+        self._path = source.file(DESCRIPTION)
+        description, self._settings, self._special_tokens = read_tokenizer_files(source)
+        split = bool(self._settings.get("split_special_tokens"))
         try:
-            tokenizer = library.Tokenizer.from_str(json.dumps(description))
+            self._tokenizer = library.Tokenizer.from_str(json.dumps(description))
             # tokenizers 1.0 has this step, and transformers still needs an older version.
-            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+            if hasattr(self._tokenizer, "compile"):
+                self._tokenizer = self._tokenizer.compile()
+                self._encode = functools.partial(
+                    self._tokenizer.encode, encode_special_tokens=split
+                )
+            else:
+                self._tokenizer.encode_special_tokens = split
+                self._encode = self._tokenizer.encode
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(self._path, f"not a tokenizer ({error})") from error
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        if ids and max(ids) >= self._vocabulary:
-            cause = f"gives token {max(ids)}, but the model's vocab_size is {self._vocabulary}"
-            raise CheckpointError(self._path, cause)
-        return ids
+        return self._checked(self._encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_start(self, prefixes: Iterable[str], count: int) -> list[int]:
+        """The first `count` tokens of a text, from as few of its growing prefixes as will do."""
+        ids: list[int] = []
+        for text in prefixes:
+            shorter, ids = ids, self._encode(text).ids
+            if len(shorter) >= count + _UNSETTLED_TOKENS and shorter[:count] == ids[:count]:
+                break
+        return self._checked(ids[:count])
 
     def encode_chat(self, message: str) -> list[int]:
         """The user's turn and the start of the answer; or plain text, if there is no template."""
@@ -38,7 +53,7 @@ class Tokenizer:
         if template is None:
             return self.encode(message)
         variables = {
-            **self._special_tokens(),
+            **self._special_tokens,
             "messages": [{"role": "user", "content": message}],
             "add_generation_prompt": True,
             "tools": None,
@@ -57,13 +72,13 @@ class Tokenizer:
     def stop_tokens(self) -> set[int]:
         stops: set[int] = set()
         for name in ("config.json", "generation_config.json"):
-            found = self._optional_json(name).get("eos_token_id")
+            found = self._source.optional_json(name).get("eos_token_id")
             listed = [] if found is None else found if isinstance(found, list) else [found]
             if not all(isinstance(token, int) for token in listed):
                 cause = f"eos_token_id is {json.dumps(found)}, but must be one or more integers"
                 raise CheckpointError(self._source.file(name), cause)
             stops.update(listed)
-        end = self._tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))
+        end = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
         return stops if end is None else stops | {end}
 
     def spell(self, token: int) -> str:
@@ -88,30 +103,20 @@ class Tokenizer:
 
         return step
 
-    def _optional_json(self, name: str) -> dict[str, Any]:
-        path = self._source.find(name)
-        return read_json(path) if path else {}
-
-    def _special_tokens(self) -> dict[str, str]:
-        settings, older = map(self._optional_json, (_SETTINGS, "special_tokens_map.json"))
-        # As in transformers, the older file wins unless the settings list the added tokens.
-        files = (older, settings) if "added_tokens_decoder" in settings else (settings, older)
-        tokens = (
-            (key, value.get("content") if isinstance(value, dict) else value)
-            for file in files
-            for key, value in file.items()
-            if key.endswith("_token")
-        )
-        return {key: value for key, value in tokens if isinstance(value, str)}
+    def _checked(self, ids: list[int]) -> list[int]:
+        if ids and max(ids) >= self._vocabulary:
+            cause = f"gives token {max(ids)}, but the model's vocab_size is {self._vocabulary}"
+            raise CheckpointError(self._path, cause)
+        return ids
 
     def _template(self) -> tuple[Path | None, Any]:
         if path := self._source.find("chat_template.jinja"):
             return path, read_text(path)
-        template = self._optional_json(_SETTINGS).get("chat_template")
+        template = self._settings.get("chat_template")
         if isinstance(template, list):
             named = (each for each in template if isinstance(each, dict))
             template = next((t.get("template") for t in named if t.get("name") == "default"), None)
             if template is None:
                 cause = 'no chat template is named "default"; --raw does without one'
-                raise CheckpointError(self._source.file(_SETTINGS), cause)
-        return self._source.find(_SETTINGS), template
+                raise CheckpointError(self._source.file(SETTINGS), cause)
+        return self._source.find(SETTINGS), template

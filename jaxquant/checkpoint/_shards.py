@@ -11,7 +11,14 @@ import numpy as np
 
 from jaxquant._basics.extras import require
 from jaxquant._basics.types import FP8, Array, Shape
-from jaxquant.checkpoint._source import INDEX, SINGLE_FILE, CheckpointError, Source, read_json
+from jaxquant.checkpoint._source import (
+    CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    CheckpointError,
+    Source,
+    read_json,
+)
 
 _DTYPES = {
     "BOOL": "bool",
@@ -88,8 +95,18 @@ def _names_by_shard(index: Path) -> dict[str, set[str]]:
     return shards
 
 
+def _refuse_other_files(source: Source) -> None:
+    """With these fields, transformers would read another config or other weights than we do."""
+    usual = {"configuration_files": ([], [CONFIG]), "transformers_weights": (SINGLE_FILE, INDEX)}
+    for key, names in usual.items():
+        if (value := source.config.get(key)) not in (None, *names):
+            cause = f"{key} is {json.dumps(value)}, but only files of the usual names are read"
+            raise CheckpointError(source.config_path, cause)
+
+
 def find_entries(source: Source) -> dict[str, Entry]:
     """Every tensor of the checkpoint. Only headers are read."""
+    _refuse_other_files(source)
     index = source.find(INDEX)
     if index is None:
         source.fetch([SINGLE_FILE])

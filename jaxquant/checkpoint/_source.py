@@ -1,10 +1,11 @@
 """The files of a model, in a folder or on the Hugging Face Hub."""
 
+import codecs
 import glob
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,6 +27,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_FIRST_PREFIX_BYTES = 2**14
 _MAX_DEPTH = 100  # of JSON. What Python can just read, it may fail to copy or to print.
 _MODEL_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -41,16 +43,34 @@ class UnreachableError(CheckpointError):
     """The Hub does not answer, and the file is not in its local cache."""
 
 
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 or UTF-16 file, without a byte-order mark and with plain newlines."""
+def _decode(path: Path, data: bytes, *, whole: bool) -> str:
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise CheckpointError(path, error.strerror) from error
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=whole)
     except UnicodeDecodeError as error:
         raise CheckpointError(path, f"not UTF-8 text, at byte {error.start}") from error
     return text.replace("\r\n", "\n")
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 or UTF-16 file, without a byte-order mark and with plain newlines."""
+    try:
+        return _decode(path, path.read_bytes(), whole=True)
+    except OSError as error:
+        raise CheckpointError(path, error.strerror) from error
+
+
+def read_prefixes(path: Path) -> Iterator[str]:
+    """Starts of what `read_text` gives, each twice as long as the last, and then all of it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_FIRST_PREFIX_BYTES)
+            while more := file.read(len(data)):
+                yield _decode(path, data, whole=False)
+                data += more
+    except OSError as error:
+        raise CheckpointError(path, error.strerror) from error
+    yield _decode(path, data, whole=True)
 
 
 def _depth(document: Any) -> int:
@@ -105,6 +125,10 @@ class Source:
         if path := self.find(name):
             return path
         raise CheckpointError(os.path.join(self.name, name), "the file is missing")
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        path = self.find(name)
+        return read_json(path) if path else {}
 
     def _download(self, names: Sequence[str], revision: str | None) -> Path:
         hub = require("huggingface_hub", "models")

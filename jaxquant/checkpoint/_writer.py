@@ -56,6 +56,7 @@ def new_folder(name: str) -> Iterator[Path]:
     """Yields a draft folder, which takes this name when the block ends without an error."""
     out = Path(os.path.realpath(os.path.expanduser(name)))
     draft = out.parent / f".{out.name[:100]}.partial-{secrets.token_hex(4)}"
+    new_parents = [parent for parent in out.parents if not os.path.exists(parent)]
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise CheckpointError(name, "already exists, and is not an empty folder")
@@ -72,6 +73,9 @@ def new_folder(name: str) -> Iterator[Path]:
         raise CheckpointError(name, f"cannot be written ({error.strerror})") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        for parent in new_parents:
+            with contextlib.suppress(OSError):  # it stays if it holds `out`, or anything else
+                parent.rmdir()
 
 
 def _save(tensors: dict[str, Array], path: Path) -> None:

@@ -1,5 +1,6 @@
 """Grouped-query attention, with rotary positions and a KV cache."""
 
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -11,6 +12,8 @@ from jaxquant.llama._config import Config
 
 # Each is [B * kv_heads, positions, head_dim]. Given a batch axis of 1, XLA copies it on a CPU.
 KeysAndValues: TypeAlias = tuple[Array, Array]
+
+_CHUNK = 128  # positions
 
 
 def _frequencies(config: Config) -> Array:
@@ -56,13 +59,52 @@ def attention_dtype(flash: bool, dtype: Any) -> Any:
     return dtype if flash else jnp.float32
 
 
-def _attend_from_one(q: Array, k: Array, v: Array, position: Array) -> Array:
-    groups, capacity, head_dim = k.shape
-    q = q.reshape(groups, -1, head_dim)
+def _scores(q: Array, k: Array, seen: Array) -> Array:
     scores = jnp.einsum("ghd,gsd->ghs", q, k, preferred_element_type="float32")
-    seen = (jnp.arange(capacity) <= position).reshape(1, 1, capacity)
-    weights = jax.nn.softmax(jnp.where(seen, scores * head_dim**-0.5, -jnp.inf))
+    return jnp.where(seen.reshape(1, 1, -1), scores * q.shape[-1] ** -0.5, -jnp.inf)
+
+
+def _attend_at_once(q: Array, k: Array, v: Array, first: Array, last: Array) -> Array:
+    positions = jnp.arange(k.shape[1])
+    weights = jax.nn.softmax(_scores(q, k, (first <= positions) & (positions <= last)))
     return jnp.einsum("ghs,gsd->ghd", weights.astype(v.dtype), v)
+
+
+@jax.custom_jvp
+def _attend_in_chunks(q: Array, k: Array, v: Array, first: Array, last: Array) -> Array:
+    """An online softmax, which reads only the chunks of the cache that are in use."""
+
+    def add_chunk(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        old_max, total, out = sums
+        start = jnp.minimum(index * _CHUNK, k.shape[1] - _CHUNK)  # the last chunk may overlap
+        keys, values = (jax.lax.dynamic_slice_in_dim(a, start, _CHUNK, axis=1) for a in (k, v))
+        positions = start + jnp.arange(_CHUNK)
+        seen = (jnp.maximum(first, index * _CHUNK) <= positions) & (positions <= last)
+        scores = _scores(q, keys, seen)
+        new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_max), jnp.exp(old_max - new_max)
+        total = total * decay + weights.sum(-1, keepdims=True)
+        return new_max, total, out * decay + jnp.einsum("ghs,gsd->ghd", weights, values)
+
+    zeros = jnp.zeros_like(q[..., :1], "float32")
+    empty = zeros - jnp.inf, zeros, jnp.zeros_like(q, "float32")
+    _, total, out = jax.lax.fori_loop(first // _CHUNK, last // _CHUNK + 1, add_chunk, empty)
+    return (out / total).astype(v.dtype)
+
+
+# A loop of unknown length has no gradient of its own.
+_attend_in_chunks.defjvp(functools.partial(jax.jvp, _attend_at_once))
+
+
+def _attend_from_one(q: Array, k: Array, v: Array, position: Array, window: int | None) -> Array:
+    groups, capacity, head_dim = k.shape
+    last = jnp.asarray(position, "int32")
+    first = jnp.maximum(last + 1 - window, 0) if window and window < capacity else jnp.int32(0)
+    operands = q.reshape(groups, -1, head_dim), k, v, first, last
+    if capacity <= 4 * _CHUNK:
+        return _attend_at_once(*operands)
+    # On a GPU, each turn of such a loop would wait for the host.
+    return jax.lax.platform_dependent(*operands, cpu=_attend_in_chunks, default=_attend_at_once)
 
 
 def attend(
@@ -83,11 +125,11 @@ def attend(
     present = k.swapaxes(1, 2).reshape(cached), v.swapaxes(1, 2).reshape(cached)
     if past is None:
         kernel: Any = "cudnn" if flash else "xla"
-        out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+        out = jax.nn.dot_product_attention(q, k, v, is_causal=config.causal, implementation=kernel)
     else:
         present = (
             jax.lax.dynamic_update_slice_in_dim(past[0], present[0], position, axis=1),
             jax.lax.dynamic_update_slice_in_dim(past[1], present[1], position, axis=1),
         )
-        out = _attend_from_one(q, *present, position)
+        out = _attend_from_one(q, *present, position, config.window)
     return out.reshape(batch, length, -1).astype(qkv.dtype), present

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxquant._basics.types import Shape
@@ -43,6 +44,8 @@ class Config(NamedTuple):
     tied: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    causal: bool = True
+    window: int | None = None  # how many tokens a cached step sees, its own included
 
     def linear_shapes(self) -> dict[str, Shape]:
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -66,49 +69,83 @@ def block_prefix(index: int) -> str:
     return f"model.layers.{index}."
 
 
-def read_config(source: Source) -> Config:
-    fields = source.config
+class _Fields:
+    """An object in `config.json`. A field that is null counts as absent."""
 
-    def refuse(key: str, value: Any, wanted: str) -> CheckpointError:
+    def __init__(self, path: Path, fields: dict[str, Any]) -> None:
+        self.path = path
+        self.given = {key: value for key, value in fields.items() if value is not None}
+
+    def refuse(self, key: str, value: Any, wanted: str) -> CheckpointError:
         found = "is missing" if value is None else f"is {json.dumps(value)}"
-        return CheckpointError(source.config_path, f"{key} {found}, but must be {wanted}")
+        return CheckpointError(self.path, f"{key} {found}, but must be {wanted}")
 
-    def choice(key: str, allowed: tuple[Any, ...], default: Any, within: Any = fields) -> Any:
-        value = default if within.get(key) is None else within[key]
-        if value not in allowed:
-            raise refuse(key, value, " or ".join(map(json.dumps, allowed)))
+    def choice(self, key: str, allowed: tuple[Any, ...], default: Any) -> Any:
+        if (value := self.given.get(key, default)) not in allowed:
+            raise self.refuse(key, value, " or ".join(map(json.dumps, allowed)))
         return value
 
-    def number(key: str, default: Any = None, within: Any = fields, whole: bool = True) -> Any:
-        value = default if within.get(key) is None else within[key]
+    def number(self, key: str, default: Any = None, *, whole: bool = True) -> Any:
+        value = self.given.get(key, default)
         if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
-            raise refuse(key, value, f"a positive {'integer' if whole else 'number'}")
+            raise self.refuse(key, value, f"a positive {'integer' if whole else 'number'}")
         return value
 
-    if fields.get("model_type") != "llama":
-        raise refuse("model_type", fields.get("model_type"), '"llama", the only architecture here')
+
+def _read_rope(fields: _Fields, context: int) -> tuple[float, RopeScaling | None]:
+    key = "rope_scaling" if fields.given.get("rope_scaling") else "rope_parameters"
+    section = fields.given.get(key) or {}
+    if not isinstance(section, dict) or any(isinstance(each, dict) for each in section.values()):
+        raise fields.refuse(key, section, "an object, the same for all layers")
+    rope = _Fields(fields.path, section)
+    rope.choice("partial_rotary_factor", (1,), fields.given.get("partial_rotary_factor", 1))
+    theta = rope.number("rope_theta", fields.given.get("rope_theta", 10000), whole=False)
+    if rope.choice("rope_type", ("default", "llama3"), section.get("type", "default")) == "default":
+        return theta, None
+    # In transformers this field, unlike the others, is overruled from the top level.
+    *factors, trained = RopeScaling._fields
+    scaling = RopeScaling._make(
+        [
+            *(rope.number(factor, whole=False) for factor in factors),
+            fields.number(trained, rope.given.get(trained, context), whole=False),
+        ]
+    )
+    if scaling.high_freq_factor <= scaling.low_freq_factor:
+        raise rope.refuse("high_freq_factor", scaling.high_freq_factor, "above low_freq_factor")
+    return theta, scaling
+
+
+def _read_window(fields: _Fields) -> int | None:
+    """In transformers a Llama's cache keeps to a window, though a whole pass does not."""
+    keys = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+    implied = next((kind for kind, key in keys.items() if key in fields.given), "full_attention")
+    kinds = fields.given.get("layer_types") or [implied]
+    for kind in ("full_attention", *keys):
+        if isinstance(kinds, list) and all(each == kind for each in kinds):
+            return fields.number(keys[kind]) if kind in keys else None
+    raise fields.refuse("layer_types", kinds, "one kind of attention for all layers")
+
+
+def read_config(source: Source) -> Config:
+    fields = _Fields(source.config_path, source.config)
+    choice, number = fields.choice, fields.number
+    if (model_type := fields.given.get("model_type")) != "llama":
+        raise fields.refuse("model_type", model_type, '"llama", the only architecture here')
     choice("architectures", (["LlamaForCausalLM"],), ["LlamaForCausalLM"])
     choice("hidden_act", ("silu",), "silu")
     choice("rope_interleaved", (False,), False)
-
-    rope_key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-    rope = fields.get(rope_key) or {}
-    if not isinstance(rope, dict):
-        raise refuse(rope_key, rope, "an object")
-    choice("partial_rotary_factor", (1,), fields.get("partial_rotary_factor") or 1, rope)
-    scaling = None
-    if choice("rope_type", ("default", "llama3"), rope.get("type", "default"), rope) == "llama3":
-        scaling = RopeScaling(*(number(key, None, rope, False) for key in RopeScaling._fields))
-        if scaling.high_freq_factor <= scaling.low_freq_factor:
-            raise refuse("high_freq_factor", scaling.high_freq_factor, "above low_freq_factor")
+    choice("per_layer_config", (None, {}), None)
+    choice("num_kv_shared_layers", (0,), 0)
 
     width, heads = number("hidden_size"), number("num_attention_heads")
     kv_heads, head_dim = number("num_key_value_heads", heads), number("head_dim", width // heads)
     if heads % kv_heads:
-        raise refuse("num_key_value_heads", kv_heads, f"a divisor of the {heads} attention heads")
+        wanted = f"a divisor of the {heads} attention heads"
+        raise fields.refuse("num_key_value_heads", kv_heads, wanted)
     if head_dim % 2:
-        raise refuse("head_dim", head_dim, "even")
-    theta = 10000 if fields.get("rope_theta") is None else fields["rope_theta"]
+        raise fields.refuse("head_dim", head_dim, "even")
+    context = number("max_position_embeddings", 2048)
+    rope_theta, rope_scaling = _read_rope(fields, context)
     return Config(
         vocabulary=number("vocab_size"),
         width=width,
@@ -117,11 +154,13 @@ def read_config(source: Source) -> Config:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        context=number("max_position_embeddings", 2048),
+        context=context,
         eps=number("rms_norm_eps", 1e-6, whole=False),
-        rope_theta=number("rope_theta", theta, rope, whole=False),
-        rope_scaling=scaling,
+        rope_theta=rope_theta,
+        rope_scaling=rope_scaling,
         tied=choice("tie_word_embeddings", (True, False), False),
         attention_bias=choice("attention_bias", (True, False), False),
         mlp_bias=choice("mlp_bias", (True, False), False),
+        causal=bool(choice("is_causal", (True, False), True)),
+        window=_read_window(fields),
     )

@@ -1,7 +1,7 @@
 """Greedy decoding, several steps to a call."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,11 @@ import jax.numpy as jnp
 
 from jaxquant._basics.types import Array, ceil_div
 from jaxquant.llama._attention import KeysAndValues
-from jaxquant.llama._model import Llama, decode, prefill
+from jaxquant.llama._model import Llama, decode, prefill, with_capacity
+
+# The cache starts with room for this many new tokens, a whole number of calls. The room doubles
+# whenever it is full, which costs a compilation.
+_FIRST_ROOM = 2048
 
 
 class Choices(NamedTuple):
@@ -17,6 +21,14 @@ class Choices(NamedTuple):
 
     tokens: Any
     logprobs: Any
+
+
+class Burst(list[Choices]):
+    """The steps of one call."""
+
+    def __init__(self, steps: Iterable[Choices], *, waited_for_compiler: bool) -> None:
+        super().__init__(steps)
+        self.waited_for_compiler = waited_for_compiler
 
 
 class State(NamedTuple):
@@ -51,17 +63,23 @@ def advance(model: Llama, state: State, steps: int, k: int) -> tuple[State, Choi
     return jax.lax.scan(step, state, length=steps)
 
 
-def greedy(model: Llama, prompt: list[int], count: int, k: int) -> Iterator[list[Choices]]:
+def greedy(model: Llama, prompt: list[int], count: int, k: int) -> Iterator[Burst]:
     """Yields the choices of `count` steps, as lists, in bursts as the device makes them."""
     steps = steps_per_call(model)
-    calls = ceil_div(count - 1, steps)
-    logits, past = prefill(model, jnp.array([prompt], "int32"), len(prompt) + calls * steps)
+    length, most = len(prompt), len(prompt) + ceil_div(count - 1, steps) * steps
+    capacity = min(length + _FIRST_ROOM, most)
+    logits, past = prefill(model, jnp.array([prompt], "int32"), capacity)
     first = _likeliest(logits, k)
-    state = State(first.tokens[:, 0], past, jnp.int32(len(prompt)))
+    state = State(first.tokens[:, 0], past, jnp.int32(length))
     ready = Choices(first.tokens[None], first.logprobs[None])
     while count:
         tokens, logprobs = (array[:count, 0].tolist() for array in jax.device_get(ready))
         count -= len(tokens)
+        compiles = bool(count) and length in (len(prompt), capacity)
         if count:  # queued first, so that the device works while the caller prints
+            if length == capacity:
+                capacity = min(2 * capacity - len(prompt), most)
+                state = state._replace(past=with_capacity(state.past, capacity))
             state, ready = advance(model, state, steps, k)
-        yield list(map(Choices, tokens, logprobs))
+            length += steps
+        yield Burst(map(Choices, tokens, logprobs), waited_for_compiler=compiles)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -120,7 +121,17 @@ class Llama:
     def _check_cache(self, cache: Cache) -> None:
         if not isinstance(cache, Cache):
             raise TypeError(f"cache must be what prefill returned, got {type(cache).__name__}")
-        config, (groups, _, head_dim) = self._config, cache._blocks[0][0].shape
+        keys = cache._blocks[0][0]
+        if (
+            not isinstance(keys, jax.core.Tracer)
+            and isinstance(keys, jax.Array)
+            and keys.is_deleted()
+        ):
+            raise ValueError(
+                "cache is spent: decode has reused its memory, so pass the cache that it returned. "
+                "To keep an earlier one, copy it first with copy.deepcopy"
+            )
+        config, (groups, _, head_dim) = self._config, keys.shape
         same_heads = head_dim == config.head_dim and groups % config.kv_heads == 0
         if len(cache._blocks) != config.layers or not same_heads:
             raise ValueError("cache comes from a model of another shape")
@@ -128,7 +139,7 @@ class Llama:
     def _check_tokens(self, token_ids: Any, *axes: str) -> Array:
         # Ids on the device are not waited for. A bad one there gives NaN.
         on_host = not isinstance(token_ids, jax.Array)
-        tokens = np.asarray(token_ids) if on_host else token_ids
+        tokens = _as_array(token_ids) if on_host else token_ids
         if tokens.ndim != len(axes) or 0 in tokens.shape:
             wanted = ", ".join(axes)
             raise ValueError(f"token_ids must be [{wanted}] and not empty, got {tokens.shape}")
@@ -144,6 +155,19 @@ class Llama:
                 f"got {tokens.min()} to {tokens.max()}"
             )
         return tokens.astype("int32") if on_host else tokens
+
+
+def _as_array(token_ids: Any) -> Array:
+    try:
+        return np.asarray(token_ids)
+    except ValueError as error:
+        lengths = sorted({len(row) if isinstance(row, Sized) else 1 for row in token_ids})
+        if len(lengths) < 2:
+            raise ValueError(f"token_ids is not an array of integers ({error})") from error
+        raise ValueError(
+            f"token_ids has prompts of different lengths, from {lengths[0]} to {lengths[-1]} "
+            "tokens. Padding is not masked, so run each length as a batch of its own"
+        ) from None
 
 
 def hidden_states(
@@ -168,11 +192,15 @@ def _all_logits(model: Llama, tokens: Array) -> Array:
     return model._head(hidden_states(model, tokens)[0], "float32")
 
 
+def with_capacity(past: list[KeysAndValues], capacity: int) -> list[KeysAndValues]:
+    room = [(0, 0), (0, capacity - past[0][0].shape[1]), (0, 0)]
+    return [(jnp.pad(keys, room), jnp.pad(values, room)) for keys, values in past]
+
+
 @functools.partial(jax.jit, static_argnames="capacity")
 def prefill(model: Llama, tokens: Array, capacity: int) -> tuple[Array, list[KeysAndValues]]:
     hidden, present = hidden_states(model, tokens)
-    room = [(0, 0), (0, capacity - tokens.shape[1]), (0, 0)]
-    return model._head(hidden[:, -1], "float32"), jax.tree.map(lambda a: jnp.pad(a, room), present)
+    return model._head(hidden[:, -1], "float32"), with_capacity(present, capacity)
 
 
 @functools.partial(jax.jit, donate_argnames="past")

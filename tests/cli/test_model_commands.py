@@ -1,5 +1,6 @@
 """`jaxquant generate`, `convert` and `compare`, on tiny checkpoints."""
 
+import contextlib
 import http.server
 import io
 import json
@@ -157,7 +158,7 @@ def test_transformers_runs_what_convert_writes(scheme, run, tmp_path):
 def test_an_interrupted_convert_leaves_nothing(number, status, tokenizer, monkeypatch, tmp_path):
     def layers(reader, scheme):
         yield from ({name: np.zeros(9)} for name in "abc")
-        (draft,) = tmp_path.glob(".out.partial-*")
+        (draft,) = tmp_path.glob("new/.out.partial-*")
         assert (draft / "1").exists()
         assert not (draft / "config.json").exists()
         signal.raise_signal(number)
@@ -167,7 +168,7 @@ def test_an_interrupted_convert_leaves_nothing(number, status, tokenizer, monkey
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(SystemExit) as caught:
-            sys.exit(_cli.main(["convert", "model", "out", "--scheme", "int8"]))
+            sys.exit(_cli.main(["convert", "model", "new/out", "--scheme", "int8"]))
     finally:
         signal.signal(signal.SIGINT, before)
     assert caught.value.code == status
@@ -178,7 +179,7 @@ def test_convert_refuses_a_weight_that_is_not_finite(run, tmp_path):
     tiny = tiny_llama()
     tiny.tensors[f"{QUERY}.weight"][3, 3] = np.nan
     tiny.save(tmp_path / "bad")
-    assert f"{QUERY}.weight holds a NaN" in run("convert bad out --scheme int8", 2).err
+    assert f"{QUERY}.weight holds a NaN" in run("convert bad new/deep/out --scheme int8", 2).err
     assert sorted(os.listdir()) == ["bad", "model"]
 
 
@@ -228,6 +229,8 @@ def test_compare_measures_each_scheme(run, tokenizer, monkeypatch, tmp_path):
         ("convert model model/config.json --scheme int8", "already exists"),
         ("convert model model/config.json/out --scheme int8", "cannot be written"),
         ("compare model --text model/config.json --max-tokens 1", "--max-tokens: must be at"),
+        ("convert model/0.safetensors new/deep/out --scheme int8", "is a file"),
+        (f"convert model new/{'a' * 300}/out --scheme int8", "cannot be written"),
         ("compare model --text absent", "absent: No such file"),
         ("compare model --text model/0.safetensors", "0.safetensors: not UTF-8"),
         (f"compare model --text {os.devnull}", "it takes at least 2"),
@@ -246,6 +249,37 @@ def test_bad_input_gets_one_line_and_changes_nothing(command, message, run, tmp_
     assert message in err
     assert err.count("\n") == 1
     assert contents() == before
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate model --prompt a --max-tokens 1",
+        "generate model --prompt a --max-tokens 1 --json",
+        "convert model out --scheme int8",
+        "compare model --text model/config.json",
+        "info",
+        "--help",
+    ],
+)
+def test_a_full_disk_gets_one_line(command, run):
+    # Closing the file is Python's last flush, which must not fail either.
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        err = run(command, status=2).err
+    assert err == "jaxquant: cannot write the output: No space left on device\n"
+
+
+def test_compare_reads_only_the_start_of_a_long_text(run, tmp_path):
+    (tmp_path / "long").write_bytes(b"some words " * 10**4 + b"\xff")
+    out = run("compare model --text long --max-tokens 8 --scheme int8").out
+    assert out.startswith("model, on the first 8 tokens of long")
+
+
+def test_a_model_that_sees_ahead_is_converted_but_not_compared(run, tmp_path):
+    tiny_llama(is_causal=False).save(tmp_path / "model", 2)
+    run("convert model out --scheme int8")
+    assert "is_causal is false" in run("compare model --text model/config.json", 2).err
 
 
 def test_a_broken_chat_template_is_named(run, tmp_path):

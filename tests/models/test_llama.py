@@ -1,5 +1,6 @@
 """`jaxquant.llama`, on tiny checkpoints."""
 
+import copy
 import functools
 import re
 
@@ -9,9 +10,18 @@ import pytest
 
 import jaxquant as jq
 from jaxquant import checkpoint, llama
-from jaxquant.llama import _model
+from jaxquant.llama import _attention, _greedy, _model
 
-from support.checkpoints import CONTEXT, TOKENS, VARIANTS, VOCABULARY, group, tiny_llama
+from support import data
+from support.checkpoints import (
+    CONTEXT,
+    TOKENS,
+    VARIANTS,
+    VOCABULARY,
+    group,
+    log_softmax,
+    tiny_llama,
+)
 from support.checks import relative_error
 
 pytestmark = pytest.mark.only("jax")
@@ -83,6 +93,106 @@ def test_llama_3_matches_transformers(key, tmp_path):
     )
 
 
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TRAINED = "original_max_position_embeddings"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"is_causal": False},
+        {"rope_scaling": LLAMA_3 | {TRAINED: 64}, TRAINED: 16},
+        {"rope_parameters": LLAMA_3, TRAINED: 16},
+        {"rope_scaling": LLAMA_3},
+        {TRAINED: 16, "sliding_window": None, "pretraining_tp": 2, "attention_dropout": 0.5},
+        {"sliding_window": 4},
+        {"attention_chunk_size": 4},
+        {"sliding_window": 4, "layer_types": ["full_attention"] * 2},
+    ],
+    ids=lambda fields: "-".join(fields),
+)
+def test_a_config_means_what_it_does_in_transformers(fields, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    torch = pytest.importorskip("torch")
+    model = llama.load(tiny_llama(**fields).save(tmp_path))
+    theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    whole = theirs(torch.tensor(TOKENS))
+    assert relative_error(np.asarray(model(TOKENS)), whole.logits.numpy()) < 1e-5
+    step = theirs(torch.tensor(TOKENS[:, :1]), past_key_values=whole.past_key_values)
+    logits, _ = model.decode(TOKENS[:, 0], model.prefill(TOKENS, 13)[1])
+    assert relative_error(np.asarray(logits), step.logits[:, 0].numpy()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"is_causal": "no"},
+        {"per_layer_config": {"1": {"rms_norm_eps": 1}}},
+        {"num_kv_shared_layers": 1},
+        {"layer_types": ["full_attention", "sliding_attention"]},
+        {"rope_parameters": {"full_attention": {"rope_theta": 5}}},
+        {"transformers_weights": "other.safetensors"},
+        {"configuration_files": ["config.5.0.0.json"]},
+    ],
+    ids=lambda fields: "-".join(fields),
+)
+def test_a_field_that_would_be_ignored_is_refused(fields, tmp_path):
+    with pytest.raises(checkpoint.CheckpointError, match=f"config.json: {next(iter(fields))} is"):
+        llama.load(tiny_llama(**fields).save(tmp_path))
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_a_long_cache_is_read_in_chunks(window):
+    q, k, v = (data.floats((2, rows, 8), "float32") / 4 for rows in (3, 600, 600))
+    attend = jax.jit(lambda q, k, at: _attention._attend_from_one(q, k, v, at, window))
+    for position in (0, 127, 128, 300, 512, 599):
+        seen = slice(max(position + 1 - (window or 600), 0), position + 1)
+        weights = np.exp(log_softmax(q @ k[:, seen].swapaxes(1, 2) / 8**0.5))
+        assert relative_error(np.asarray(attend(q, k, position)), weights @ v[:, seen]) < 1e-5
+    gradient = jax.grad(lambda k: attend(q, k, 300).sum())(k)
+    assert np.flatnonzero(gradient.any(axis=(0, 2)))[[0, -1]].tolist() == [
+        151 if window else 0,
+        300,
+    ]
+
+
+@pytest.mark.only("cpu")
+def test_the_unused_part_of_a_long_cache_is_not_read(on, tmp_path):
+    model = llama.load(tiny_llama(max_position_embeddings=4096).save(tmp_path))
+    _, cache = model.prefill(TOKENS[:, :-1], 4096)
+    poisoned = jax.tree.map(lambda a: a.at[:, 128:].set(np.nan) if np.ndim(a) else a, cache)
+    logits, _ = model.decode(TOKENS[:, -1], poisoned)
+    assert relative_error(on.get(logits), tiny_llama().logits(TOKENS)[:, -1]) < 1e-5
+
+
+def test_the_cache_of_greedy_decoding_grows_with_the_text(on, tmp_path, monkeypatch):
+    capacities = []
+
+    def advance(model, state, *static, real=_greedy.advance):
+        capacities.append(state.past[0][0].shape[1])
+        return real(model, state, *static)
+
+    monkeypatch.setattr(_greedy, "_FIRST_ROOM", 16)
+    monkeypatch.setattr(_greedy, "advance", advance)
+    tiny = tiny_llama()
+    bursts = list(_greedy.greedy(llama.load(tiny.save(tmp_path)), [5, 6, 7], 49, 1))
+    assert list(dict.fromkeys(capacities)) == [3 + 16, 3 + 32, 3 + 48]
+    assert sum(burst.waited_for_compiler for burst in bursts) == 3
+    ids, logprobs = np.array([step for burst in bursts for step in burst])[..., 0].T
+    expected = log_softmax(tiny.logits(np.array([[5, 6, 7, *ids]], int))[0, 2:-1])
+    np.testing.assert_allclose(logprobs, expected.max(-1), atol=1e-4)
+
+
+def test_a_spent_cache_is_named_and_a_copy_is_not_spent(tmp_path):
+    model = llama.load(tiny_llama().save(tmp_path))
+    _, cache = model.prefill(TOKENS[:, :5], 12)
+    kept = copy.deepcopy(cache)
+    logits, _ = model.decode(TOKENS[:, 5], cache)
+    with pytest.raises(ValueError, match="cache is spent"):
+        model.decode(TOKENS[:, 5], cache)
+    np.testing.assert_array_equal(model.decode(TOKENS[:, 5], kept)[0], logits)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
 def test_cached_decoding_is_the_full_pass(on, dtype, tolerance, tmp_path):
     tiny = tiny_llama()
@@ -119,6 +229,8 @@ def test_bad_arguments_are_refused(tmp_path):
     model = llama.load(VARIANTS["int8"]().save(tmp_path))
     for tokens, error, message in [
         (TOKENS[0], ValueError, r"must be \[B, T\]"),
+        ([[1, 2, 3], [4]], ValueError, "prompts of different lengths, from 1 to 3 tokens"),
+        ([np.arange(2), jax.numpy.arange(3)], ValueError, "prompts of different lengths"),
         ([[]], ValueError, "not empty"),
         ([[0.5]], TypeError, "token_ids must be int8"),
         ([[VOCABULARY]], ValueError, "from 0 to 257"),
