@@ -48,6 +48,9 @@ def cached_onednn_primitives() -> int:
 def cuda_devices() -> list[tuple[str, int, int, str]]:
     """The name, compute capability (90 for 9.0), multiprocessors and kernels of each GPU."""
 
+def cuda_launch_counts() -> tuple[int, int]:
+    """The launches that released the next kernel at their end, and early. Only with CUDA."""
+
 def cuda_matmul_plan(
     device: int,
     m: int,

@@ -99,7 +99,8 @@ Status Bridge::run_on_gpu([[maybe_unused]] const Operation& operation,
     if (api_->current_work_stream(kDLCUDA, device.device_id, &stream)) throw nb::python_error();
     cuda::DeviceScope scope;
     JQ_TRY(scope.enter(device.device_id));
-    return jq::run(operation, call, cuda::CudaBackend(static_cast<cuda::Stream>(stream)));
+    const cuda::CudaBackend backend(static_cast<cuda::Stream>(stream), /*releases_early=*/true);
+    return jq::run(operation, call, backend);
   }
 #endif
   return invalid("this build of jaxquant has no kernels for the operands' device");

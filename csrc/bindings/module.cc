@@ -64,6 +64,9 @@ NB_MODULE(_core, module) {
   module.def("cuda_devices", jq::cuda_devices);
 #if JQ_WITH_CUDA
   module.attr("cuda_version") = JQ_CUDA_VERSION;
+  module.def("cuda_launch_counts", [] {
+    return std::pair(jq::cuda::launch_counts[0].load(), jq::cuda::launch_counts[1].load());
+  });
   module.def("cuda_matmul_plan", jq::cuda_matmul_plan, "device"_a, "m"_a, "n"_a, "k"_a, "fp8"_a,
              "block_scaled"_a = false, "fast_accum"_a = false);
 #else

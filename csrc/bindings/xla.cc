@@ -81,7 +81,7 @@ const ffi::Ffi* bind_cpu(const Operation& operation) {
 #if JQ_WITH_CUDA
 const ffi::Ffi* bind_cuda(const Operation& operation) {
   const auto run = [&operation](cuda::Stream stream, auto... call) {
-    return handle(operation, cuda::CudaBackend(stream), call...);
+    return handle(operation, cuda::CudaBackend(stream, /*releases_early=*/false), call...);
   };
   auto with_stream = ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cuda::Stream>>();
   auto binding = std::move(with_stream).RemainingArgs().RemainingRets().Attrs();

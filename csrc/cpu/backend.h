@@ -10,6 +10,8 @@ class CpuBackend {
  public:
   explicit CpuBackend(Threading threading) : threading_(threading) {}
 
+  CpuBackend before_our_kernel() const { return *this; }  // only CUDA overlaps kernels
+
   // The file of each operation's kernel defines this for its parameters.
   template <class Params>
   Status run(const Params& params) const;

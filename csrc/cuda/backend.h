@@ -1,6 +1,7 @@
 // The CUDA back end as the bindings see it: no CUDA header is needed to include this.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "core/params/matmul.h"
@@ -15,7 +16,14 @@ using Stream = CUstream_st*;
 // Launches on the current device. No call allocates or synchronises, so all can be captured.
 class CudaBackend {
  public:
-  explicit CudaBackend(Stream stream) : stream_(stream) {}
+  // With `releases_early`, an operation's last kernel lets the stream's next kernel start while it
+  // still runs. That is safe only if the next one reads nothing before it has waited. XLA's fusions
+  // use read-only loads, which a compiler may move above their wait.
+  CudaBackend(Stream stream, bool releases_early)
+      : stream_(stream), releases_early_(releases_early) {}
+
+  // For the steps of an operation that another of its steps follows.
+  CudaBackend before_our_kernel() const { return {stream_, true}; }
 
   // The file of each operation's kernel defines this for its parameters.
   template <class Params>
@@ -26,7 +34,11 @@ class CudaBackend {
 
  private:
   Stream stream_;
+  bool releases_early_;
 };
+
+// The launches so far that release the next kernel at their end, and early. For tests.
+inline std::atomic<int64_t> launch_counts[2];
 
 // Makes a device current, and restores the previous one when it goes out of scope.
 class DeviceScope {

@@ -39,7 +39,7 @@ Status check(cudaError_t error) {
   return failed(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
-Status make_queue(cudaStream_t stream, Queue& queue) {
+Status make_queue(cudaStream_t stream, Queue& queue, bool releases_early) {
   static std::mutex mutex;
   static std::map<int, Device> devices;
 
@@ -51,7 +51,7 @@ Status make_queue(cudaStream_t stream, Queue& queue) {
     JQ_TRY(query(ordinal, device));
     devices[ordinal] = device;
   }
-  queue = {devices[ordinal], stream};
+  queue = {devices[ordinal], stream, releases_early};
   return {};
 }
 

@@ -22,11 +22,15 @@ struct Device {
 struct Queue {
   Device device;
   cudaStream_t stream;
+  bool releases_early = false;  // see `CudaBackend`; each kernel passes it to `begin_kernel`
+
+  // For a kernel that is not the last of its operation.
+  Queue before_our_kernel() const { return {device, stream, true}; }
 };
 
 Status check(cudaError_t error);
 
 // The queue for `stream` on the current device.
-Status make_queue(cudaStream_t stream, Queue& queue);
+Status make_queue(cudaStream_t stream, Queue& queue, bool releases_early = false);
 
 }  // namespace jq::cuda

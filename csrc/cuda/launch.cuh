@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include "core/types.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 
 namespace jq::cuda {
@@ -14,11 +15,12 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr int kDefaultSharedBytes = 48 * 1024 - kStaticSharedBytes;  // without asking
 
-// Waits for the previous kernel, and lets the next one start.
-__device__ __forceinline__ void begin_kernel() {
+// Waits for the previous kernel. With `Queue::releases_early` the next one may then start, and
+// otherwise only when this one ends.
+__device__ __forceinline__ void begin_kernel(bool releases_early) {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
+  if (releases_early) cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
@@ -52,6 +54,7 @@ Status launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queu
                                      .numAttrs = !queue.device.hopper() ? 0u
                                                  : grid.cluster > 1     ? 2u
                                                                         : 1u};
+  launch_counts[queue.releases_early].fetch_add(1, std::memory_order_relaxed);
   return check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -96,7 +96,7 @@ struct Product : Arguments {
 
     if (takes_floats && scaled) {
       const QuantizeParams quantizer = activation_quantizer(first, p);
-      if (quantizer.grouping.count) JQ_TRY(backend.run(quantizer));
+      if (quantizer.grouping.count) JQ_TRY(backend.before_our_kernel().run(quantizer));
       p.b_is_ready = quantizer.grouping.count > 0;
     }
     return backend.matmul(p, plan);

@@ -11,7 +11,7 @@ constexpr int kRowsPerBlock = 4, kRowThreads = 64;
 
 // Copies the first `a_rows` rows of `a`, and then `b_rows` of `b`, into their scratch arrays.
 __global__ void align_operands(const MatmulParams p, const int64_t a_rows, const int64_t b_rows) {
-  begin_kernel();
+  begin_kernel(/*releases_early=*/true);
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= a_rows + b_rows) return;
   const uint8_t* source = row < a_rows
@@ -40,7 +40,7 @@ Status align(MatmulParams& p, const Queue& queue) {
 
   const Grid grid = {ceil_div<int64_t>(a_rows + b_rows, kRowsPerBlock),
                      dim3(kRowThreads, kRowsPerBlock)};
-  JQ_TRY(launch(align_operands, grid, queue, p, a_rows, b_rows));
+  JQ_TRY(launch(align_operands, grid, queue.before_our_kernel(), p, a_rows, b_rows));
   p.b_is_ready = !b_rows;
   if (a_rows) p.a = p.a_scratch;
   if (b_rows) {
@@ -54,7 +54,7 @@ Status align(MatmulParams& p, const Queue& queue) {
 
 Status CudaBackend::matmul(const MatmulParams& params, std::string_view forced_plan) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue));
+  JQ_TRY(make_queue(stream_, queue, releases_early_));
   MatmulPlan plan = choose_plan(params, queue.device);
   if (!forced_plan.empty()) JQ_TRY(parse_plan(forced_plan, plan));
   JQ_REQUIRE(plan.kernel == MatmulPlan::kPortable || (queue.device.hopper() && params.k > 0),

@@ -203,7 +203,7 @@ struct Persistent {
 template <Math kMath, int kN>
 __global__ void __launch_bounds__(kThreads, 1)
     persistent_kernel(const __grid_constant__ Maps maps, const MatmulParams p, const int cluster,
-                      const bool tma_stores) {
+                      const bool tma_stores, const bool releases_early) {
   using P = Persistent<kMath, kN>;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
   auto& [tiles, outputs, scales, control] = *reinterpret_cast<typename P::Shared*>(memory);
@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   cutlass::arch::fence_barrier_init();
   meet_cluster();
-  begin_kernel();
+  begin_kernel(releases_early);
 
   if (warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<56>();
@@ -245,7 +245,8 @@ Status run(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
   const int64_t tiles = ceil_div<int64_t>(p.m, kM * plan.cluster) * ceil_div<int64_t>(p.n, kN);
   const int64_t clusters = std::min<int64_t>(tiles, queue.device.multiprocessors / plan.cluster);
   const Grid grid = {clusters * plan.cluster, kThreads, sizeof(typename P::Shared), plan.cluster};
-  return launch(persistent_kernel<kMath, kN>, grid, queue, maps, p, plan.cluster, tma_can_store(p));
+  return launch(persistent_kernel<kMath, kN>, grid, queue, maps, p, plan.cluster, tma_can_store(p),
+                queue.releases_early);
 }
 
 }  // namespace

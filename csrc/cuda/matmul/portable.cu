@@ -89,13 +89,14 @@ struct Shape {
 };
 
 template <class Mma, int kSide>
-__global__ void __launch_bounds__(Shape<kSide>::kThreads) portable_kernel(const MatmulParams p) {
+__global__ void __launch_bounds__(Shape<kSide>::kThreads)
+    portable_kernel(const MatmulParams p, const bool releases_early) {
   using S = Shape<kSide>;
   using Sum = typename Mma::Sum;
   constexpr bool kInt8 = std::is_same_v<Mma, Int8Mma>;
   extern __shared__ uint4 shared[];
   auto* stages = reinterpret_cast<typename S::Stage*>(shared);
-  begin_kernel();
+  begin_kernel(releases_early);
 
   const unsigned tiles_down = ceil_div(int(p.m), kSide);
   const int tile_row = blockIdx.x % tiles_down * kSide,
@@ -175,7 +176,8 @@ Status run(const MatmulParams& p, bool widen, const Queue& queue) {
                       : widen                   ? portable_kernel<WidenedFp8Mma, kSide>
                                                 : portable_kernel<Fp8Mma, kSide>;
   const int64_t tiles = ceil_div<int64_t>(p.m, kSide) * ceil_div<int64_t>(p.n, kSide);
-  return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue, p);
+  return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue, p,
+                queue.releases_early);
 }
 
 }  // namespace

@@ -134,7 +134,7 @@ struct Streaming {
 template <Math kMath, int kTokens>
 __global__ void __launch_bounds__(Streaming<kMath, kTokens>::kThreads)
     streaming_kernel(const __grid_constant__ OperandMaps maps, const Split split,
-                     const MatmulParams p) {
+                     const MatmulParams p, const bool releases_early) {
   using S = Streaming<kMath, kTokens>;
   extern __shared__ __align__(kSwizzleAlignment) uint8_t shared[];
   auto* tiles = reinterpret_cast<typename S::Pipe::Tiles*>(shared);
@@ -165,14 +165,14 @@ __global__ void __launch_bounds__(Streaming<kMath, kTokens>::kThreads)
   if (loads) {
     const int head_start = p.b_is_ready ? min(kHeadStart, min(split.stages, work.steps)) : 0;
     S::start_loading(p, maps, work, pipeline, head_start);
-    begin_kernel();
+    begin_kernel(releases_early);
     S::load(p, maps, work, pipeline, head_start);
   } else if (warp >= S::kConsumerWarps) {
-    begin_kernel();
+    begin_kernel(releases_early);
     control.scales.load(p, work.token, work.channel, p.stack.read(), [] {});
     control.scales_loaded.arrive();
   } else {
-    begin_kernel();
+    begin_kernel(releases_early);
     S::consume(p, work, split.bits, warp, pipeline, control);
   }
 }
@@ -201,7 +201,8 @@ Status run(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
                      .shared_bytes = S::shared_bytes(split),
                      .cluster = plan.cluster,
                      .blocks_y = unsigned(blocks_down)};
-  return launch(streaming_kernel<kMath, kTokens>, grid, queue, maps, split, p);
+  return launch(streaming_kernel<kMath, kTokens>, grid, queue, maps, split, p,
+                queue.releases_early);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ struct RowArguments {
   QuantizeParams params;
   RowLayout layout;
   Pass pass;
+  bool releases_early;
 
   __device__ const RowArguments& unpack() const { return *this; }
 };
@@ -17,7 +18,7 @@ struct RowArguments {
 // cost it a cache miss before its first load, so what the plain quantiser needs comes first.
 class CommonArguments {
  public:
-  CommonArguments(const QuantizeParams& p, const RowLayout& layout, Pass pass)
+  CommonArguments(const QuantizeParams& p, const RowLayout& layout, Pass pass, bool releases_early)
       : x_(p.x.data),
         codes_(p.codes.data),
         scale_(p.scale),
@@ -26,9 +27,10 @@ class CommonArguments {
         columns_(p.columns),
         bounds_(p.bounds),
         rule_(p.rule),
-        measures_(pass != Pass::kEncode),
         chunks_(layout.chunks),
+        measures_(pass != Pass::kEncode),
         has_amax_limit_(p.amax_limit),
+        releases_early_(releases_early),
         amax_limit_(p.amax_limit),
         second_(p.second.data),
         sum_(p.sum.data),
@@ -54,7 +56,7 @@ class CommonArguments {
     p.codes = {codes_, codes_stride_};
     p.sum = {sum_, sum_stride_};
     p.scale = scale_;
-    return {p, {.chunks = chunks_}, measures_ ? Pass::kWhole : Pass::kEncode};
+    return {p, {.chunks = chunks_}, measures_ ? Pass::kWhole : Pass::kEncode, releases_early_};
   }
 
  private:
@@ -63,9 +65,8 @@ class CommonArguments {
   uint32_t x_stride_, codes_stride_, columns_;
   AmaxBounds bounds_;
   Rule rule_;
-  bool measures_;
   uint8_t chunks_;
-  bool has_amax_limit_;
+  bool measures_ : 1, has_amax_limit_ : 1, releases_early_ : 1;
 
   const float* amax_limit_;
   void *second_, *sum_;

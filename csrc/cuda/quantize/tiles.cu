@@ -88,10 +88,10 @@ struct Tile {
 
 template <class T, bool kTransposes, bool kAligned>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
-    encode_tiles(const QuantizeParams p, const TileLayout layout) {
+    encode_tiles(const QuantizeParams p, const TileLayout layout, const bool releases_early) {
   // Backwards, because a measuring pass leaves the last tiles in L2.
   Tile<T, kTransposes, kAligned> tile(layout, gridDim.x - 1 - blockIdx.x);
-  begin_kernel();
+  begin_kernel(releases_early);
   tile.load(p.x);
 
   __shared__ Scaler scalers[kChunk][kTile / kChunk];  // column in the patch, patch
@@ -119,9 +119,9 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
 
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 4 : 2)
-    measure_columns(const QuantizeParams p, const TileLayout layout) {
+    measure_columns(const QuantizeParams p, const TileLayout layout, const bool releases_early) {
   Tile<T, false, kAligned> tile(layout, blockIdx.x);
-  begin_kernel();
+  begin_kernel(releases_early);
   tile.load(p.x);
 
   __shared__ Range ranges[kTile / kChunk][kChunk][kTile / kChunk];  // patch row, column, patch
@@ -178,7 +178,7 @@ Status quantize_tiles(const QuantizeParams& p, Pass pass, const Queue& queue) {
                    : kernel_for<T, false>(pass, p.transposed);
   });
   const int64_t tiles = int64_t{rows / matrix_rows} * layout.tiles_down * layout.tiles_across;
-  return launch(kernel, {tiles, kTileThreads}, queue, p, layout);
+  return launch(kernel, {tiles, kTileThreads}, queue, p, layout, queue.releases_early);
 }
 
 }  // namespace jq::cuda
