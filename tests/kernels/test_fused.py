@@ -106,6 +106,36 @@ def test_rms_norm_of_any_values(on, producer, shape, dtype):
         assert_close_codes(got, produced, mode)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])  # bfloat16 would hide most last bits
+@pytest.mark.parametrize("width", [1000, 1152, 2304, 4096, 5138, 8192, 18432])
+@pytest.mark.parametrize("producer", NORMS)
+def test_a_normed_row_has_the_same_bits_in_any_batch(on, producer, width, dtype):
+    """On a GPU the batch chooses the layout; on the CPU, only which thread takes a row."""
+    rows, batches = (
+        (384, (1, 16, 384, 900, 4096, 36_000)) if on.platform == "cuda" else (4, (1, 90))
+    )
+    pattern = data.floats((rows, width), dtype)
+    weight = on.put(data.floats((width,), dtype, seed=1))
+
+    def quantize(x, group):
+        if producer == "rms_norm_quantize":
+            return jq.rms_norm_quantize(x, weight, "int8", group=group)
+        return jq.add_rms_norm_quantize(x, x, weight, "int8", group=group)[0]
+
+    for group in ((1, -1), (1, 128)):
+        whole = on.get(quantize(on.put(pattern), group))
+        for size in batches:
+            if size < rows:
+                starts = range(0, rows, size)
+                parts = [on.get(quantize(on.put(pattern[i : i + size]), group)) for i in starts]
+                assert_same_bits(np.concatenate([q.scale for q in parts]), whole.scale)
+                assert_same_bits(np.concatenate([q.values for q in parts]), whole.values)
+            elif size * width < 2**27:
+                q = quantize(on.repeat_rows(pattern, size), group)
+                assert on.repeats_rows(q.scale, whole.scale), (group, size)
+                assert on.repeats_rows(q.values, whole.values), (group, size)
+
+
 @pytest.mark.parametrize("weight_dtype", data.FLOATS)
 @pytest.mark.parametrize("dtype", data.FLOATS)
 @pytest.mark.parametrize("producer", NORMS)

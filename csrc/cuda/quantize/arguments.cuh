@@ -11,7 +11,7 @@ struct RowArguments {
   Pass pass;
   bool releases_early;
 
-  __device__ const RowArguments& unpack() const { return *this; }
+  __device__ const RowArguments& unpack(Producer) const { return *this; }
 };
 
 // The subset of `RowArguments` for the common forms. Each 64 bytes of arguments that a kernel reads
@@ -41,8 +41,8 @@ class CommonArguments {
         eps_(p.eps) {}
 
   // Once this is inlined, the compiler drops the code for the fields that stay null.
-  __device__ RowArguments unpack() const {
-    QuantizeParams p = {};
+  __device__ RowArguments unpack(Producer producer) const {
+    QuantizeParams p = {producer};
     p.rule = rule_;
     p.rows = rows_;
     p.columns = columns_;

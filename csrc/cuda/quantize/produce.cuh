@@ -7,16 +7,44 @@
 
 namespace jq::cuda {
 
+// Adds up the sums of a row's chunks. The layout depends on the number of rows, but a row's result
+// must not, so all layouts add in the same binary tree: that of threads with `kNormChunks` chunks,
+// which add their own first, then over lanes, warps and blocks. A thread with eight chunks does the
+// work of two such threads, and threads with one chunk do it in fours, eight lanes apart.
+template <int kCount>
+__device__ __forceinline__ float sum_over_row(const float (&sums)[kCount], Scope row) {
+  const auto add_four = [](const float* four) { return (four[0] + four[1]) + (four[2] + four[3]); };
+  if constexpr (kCount == 1) {
+    float sum = sums[0] + __shfl_xor_sync(kAllLanes, sums[0], 8);
+    sum += __shfl_xor_sync(kAllLanes, sum, 16);
+    return reduce_over_warps<Sum, Sum>(Sum::over_lanes(sum, 8), row);
+  } else if constexpr (kCount == kNormChunks) {
+    return reduce<Sum, Sum>(add_four(sums), row);
+  } else {
+    static_assert(kCount == 2 * kNormChunks);
+    const float low = Sum::over_lanes(add_four(sums), kWarpSize);
+    return reduce_over_warps<Sum, Sum>(low + Sum::over_lanes(add_four(sums + 4), kWarpSize), row);
+  }
+}
+
 // For a row that is too long for a block or a cluster, each block sums all of it.
 template <class T>
 __device__ float reread_squares(const QuantizeParams& p, int64_t row) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int offset = ((threadIdx.x - lane) * kNormChunks + lane) * kChunk;
   float squares = 0.0f;
 #pragma unroll 1
-  for (int column = threadIdx.x * kChunk; column < p.columns; column += blockDim.x * kChunk) {
-    const Window<false> window = {column, 0, int(p.columns)};
-    Chunk<T> x = window.load(p.x.row<T>(row));
-    if (p.second.data) x = combine(x, window.load(p.second.row<T>(row)), Add{});
-    squares += sum_of_squares(x);
+  for (int start = 0; start < p.columns; start += blockDim.x * kNormChunks * kChunk) {
+    float sums[kNormChunks];
+#pragma unroll
+    for (int i = 0; i < kNormChunks; ++i) {
+      const Window<false> window = {start + offset + i * kWarpSize * kChunk, 0, int(p.columns)};
+      Chunk<T> x = window.load(p.x.row<T>(row));
+      if (p.second.data) x = combine(x, window.load(p.second.row<T>(row)), Add{});
+      sums[i] = sum_of_squares(x);
+    }
+    squares += sum_over_row(sums, Scope::block());
+    __syncthreads();  // before the reduction's shared memory is written again
   }
   return squares;
 }
@@ -26,16 +54,17 @@ template <class T, int kCount, Form kForm, class Weigh>
 __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayout& layout,
                                           const Share<kCount, kForm>& share, Chunk<T> (&x)[kCount],
                                           Weigh weigh_chunk) {
-  float squares = 0.0f;
-  if (share.kAligned || layout.cluster == layout.blocks_per_row) {
+  float squares;
+  if (share.kAligned || share.kCommon || layout.cluster == layout.blocks_per_row) {
+    float sums[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) squares += sum_of_squares(x[i]);
+    for (int i = 0; i < kCount; ++i) sums[i] = sum_of_squares(x[i]);
+    const Scope row = share.kCommon ? Scope::block() : Scope::of(layout.threads, layout.cluster);
+    squares = sum_over_row(sums, row);
   } else {
     squares = reread_squares<T>(p, share.row);
   }
-  const Scope row = share.kCommon ? Scope::block() : Scope::of(layout.threads, layout.cluster);
-  const float inverse_rms =
-      1.0f / sqrtf(reduce<Sum, Sum>(squares, row) / float(int(p.columns)) + p.eps);
+  const float inverse_rms = 1.0f / sqrtf(squares / float(int(p.columns)) + p.eps);
   keep_packed(x);
 
 #pragma unroll

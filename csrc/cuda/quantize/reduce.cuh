@@ -30,16 +30,15 @@ struct Sum {
     return value;
   }
 
-  // Rows seldom take many warps, and a few loads are quicker than five shuffles.
+  // A binary tree over at most 16 values. A few loads are quicker than five shuffles.
   __device__ static float over_array(const float* values, int count) {
-    float sum = 0.0f;
-#pragma unroll 1
-    for (int first = 0; first < count; first += 4) {
+    const auto four_from = [=](int first) {
       const float4 four = *reinterpret_cast<const float4*>(values + first);
-      sum += (four.x + (first + 1 < count ? four.y : 0.0f)) +
+      return (four.x + (first + 1 < count ? four.y : 0.0f)) +
              ((first + 2 < count ? four.z : 0.0f) + (first + 3 < count ? four.w : 0.0f));
-    }
-    return sum;
+    };
+    const float low = four_from(0) + (count > 4 ? four_from(4) : 0.0f);
+    return count <= 8 ? low : low + (four_from(8) + (count > 12 ? four_from(12) : 0.0f));
   }
 };
 
@@ -62,12 +61,10 @@ struct Max {
   }
 };
 
-// Each reduction in a kernel has a `Tag` of its own, and with it its own shared memory.
+// `value` is already reduced over its warp. Each reduction in a kernel has a `Tag` of its own, and
+// with it its own shared memory.
 template <class Op, class Tag, class Value = typename Op::Value>
-__device__ __forceinline__ Value reduce(Value value, Scope scope) {
-  if (scope.within_warp) return Op::over_lanes(value, scope.threads);
-
-  value = Op::over_lanes(value, kWarpSize);
+__device__ __forceinline__ Value reduce_over_warps(Value value, Scope scope) {
   __shared__ __align__(16) Value of_warp[kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
   if (lane == 0) of_warp[threadIdx.x / kWarpSize] = value;
@@ -85,6 +82,12 @@ __device__ __forceinline__ Value reduce(Value value, Scope scope) {
   }
 #endif
   return value;
+}
+
+template <class Op, class Tag, class Value = typename Op::Value>
+__device__ __forceinline__ Value reduce(Value value, Scope scope) {
+  if (scope.within_warp) return Op::over_lanes(value, scope.threads);
+  return reduce_over_warps<Op, Tag>(Op::over_lanes(value, kWarpSize), scope);
 }
 
 }  // namespace jq::cuda

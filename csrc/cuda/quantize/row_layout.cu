@@ -32,12 +32,12 @@ int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
 
 RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   const Grouping& g = p.grouping;
-  const int lead = has_aligned_rows(form)               ? 0
+  const bool norm = normalises(p.producer);
+  const int lead = has_aligned_rows(form) || norm       ? 0
                    : form == Form::kUnalignedBlockTeams ? kEdgeChunks * kChunk
                                                         : kChunk - 1;
   const int group_chunks = ceil_div<int64_t>(g.group_columns + lead, kChunk);
-  const bool shares_row =
-      normalises(p.producer) || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
+  const bool shares_row = norm || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
   int max_threads = shares_row ? kMaxRowThreads : kBlockThreads;
 
   // Threads that share a row should fit in one block. Failing that, small blocks pack best.
@@ -46,7 +46,9 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   if (shares_row) {
     const auto fits = [&](int threads) { return p.columns + lead <= chunks * kChunk * threads; };
     while (chunks < most_chunks && !fits(max_threads)) chunks *= 2;
-    if (!fits(max_threads) && fits(max_threads / 2 * kMaxCluster)) max_threads /= 2;
+    if (norm && chunks > 1) chunks = std::max(chunks, kNormChunks);
+    const bool rereads = norm && !device.hopper();
+    if (!fits(max_threads) && fits(max_threads / 2 * kMaxCluster) && !rereads) max_threads /= 2;
   }
   const int group_threads = ceil_div(group_chunks, chunks);
 
@@ -61,12 +63,18 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
     layout.threads =
         threads <= kWarpSize ? std::bit_ceil<unsigned>(threads) : round_up(threads, kWarpSize);
     if (threads <= kWarpSize) layout.rows_per_block = kBlockThreads / layout.threads;
+    layout.chunks = ceil_div(group_chunks, layout.lanes);
   } else {
     teams_per_group = ceil_div(group_threads, max_threads);
-    layout.threads = layout.lanes = round_up(ceil_div(group_threads, teams_per_group), kWarpSize);
+    // Each thread and block of a norm must hold a whole subtree of its sum.
+    const int multiple = !norm                 ? kWarpSize
+                         : teams_per_group > 1 ? max_threads
+                         : chunks == 1         ? kNormChunks * kWarpSize
+                                               : kWarpSize;
+    layout.threads = layout.lanes = round_up(ceil_div(group_threads, teams_per_group), multiple);
+    layout.chunks = norm ? chunks : ceil_div(group_chunks, layout.lanes * teams_per_group);
     layout.blocks_per_row = teams_per_group * g.groups_across;
   }
-  layout.chunks = ceil_div(group_chunks, layout.lanes * teams_per_group);
   layout.lane_bits = std::bit_width<unsigned>(layout.lanes - 1);
   layout.teams_per_block = layout.threads / layout.lanes;
   layout.teams_per_group = cutlass::FastDivmod(teams_per_group);
@@ -83,7 +91,7 @@ int count_persistent_blocks(const QuantizeParams& p, const Device& device,
   constexpr int kWarps = kSchedulers * (kRegistersOfEach / (kPersistentRegisters * kWarpSize));
   const int resident = kWarps * kWarpSize / layout.threads;
   const int blocks = resident * device.multiprocessors;
-  const bool suits = p.producer == Producer::kRmsNorm && layout.chunks <= kPersistentChunks;
+  const bool suits = p.producer == Producer::kRmsNorm && layout.chunks == kNormChunks;
   return suits && resident > 1 && p.rows > blocks ? blocks : 0;
 }
 

@@ -9,7 +9,8 @@ namespace jq::cuda {
 
 inline constexpr int kMaxRowThreads = 512;
 inline constexpr int64_t kMaxGridRows = 65535;
-inline constexpr int kPersistentChunks = 4, kPersistentRegisters = 80;
+inline constexpr int kNormChunks = 4;  // fixes the order of a norm's sum; see `sum_over_row`
+inline constexpr int kPersistentRegisters = 80;
 
 // The kernel is compiled in five forms. The first three serve what models do at every layer, on
 // 16-bit rows with symmetric codes, and know most of their layout at compile time.
@@ -35,7 +36,8 @@ constexpr bool has_block_teams(Form form) {
 inline constexpr int kEdgeChunks = 2;
 
 // The part of a group that lies in one row belongs to one or more teams. A team is a few lanes of a
-// warp, or a whole block. A thread's chunks are interleaved with those of its neighbours.
+// warp, or a whole block. The lanes of a warp that are in one team take consecutive chunks, in
+// turns.
 struct RowLayout {
   Form form;
   int chunks;     // for each thread

@@ -63,7 +63,7 @@ template <class T, Producer kProducer, int kCount, Form kForm>
 __global__ void __launch_bounds__(kMaxRowThreads,
                                   resident_blocks(kDTypeOf<T>, kProducer, kCount, kForm))
     row_kernel(const __grid_constant__ ArgumentsOf<kForm> arguments) {
-  const auto& [p, layout, pass, releases_early] = arguments.unpack();
+  const auto& [p, layout, pass, releases_early] = arguments.unpack(kProducer);
   // Encoding runs backwards after a measuring pass, which leaves the last rows in L2.
   const Share<kCount, kForm> share(p, layout, pass == Pass::kEncode && p.given_high);
   begin_kernel(releases_early);
@@ -82,11 +82,11 @@ __global__ void __launch_bounds__(kMaxRowThreads,
 template <class T, Form kForm>
 __global__ void __maxnreg__(kPersistentRegisters)
     persistent_norm_kernel(const CommonArguments arguments) {
-  auto [p, layout, pass, releases_early] = arguments.unpack();
-  Share<kPersistentChunks, kForm> share(p, layout, false);
+  auto [p, layout, pass, releases_early] = arguments.unpack(Producer::kRmsNorm);
+  Share<kNormChunks, kForm> share(p, layout, false);
   begin_kernel(releases_early);
 
-  Chunk<T> x[kPersistentChunks], next[kPersistentChunks], weight[kPersistentChunks];
+  Chunk<T> x[kNormChunks], next[kNormChunks], weight[kNormChunks];
   share.load(p.x.row<T>(share.row), next);
   share.load(static_cast<const T*>(p.weight.data), weight);
   const ScalerInputs given = {measures<kForm>(pass) ? 0.0f : *p.scale};
@@ -95,7 +95,7 @@ __global__ void __maxnreg__(kPersistentRegisters)
 #pragma unroll 1
   for (; share.row < unsigned(p.rows); share.row += gridDim.y) {
 #pragma unroll
-    for (int i = 0; i < kPersistentChunks; ++i) x[i] = next[i];
+    for (int i = 0; i < kNormChunks; ++i) x[i] = next[i];
     const unsigned next_row = share.row + gridDim.y;
     if (next_row < unsigned(p.rows)) share.load(p.x.row<T>(next_row), next);
     normalise(p, layout, share, x, [&](int i, const Chunk<T>& normed) {

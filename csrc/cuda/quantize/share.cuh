@@ -10,7 +10,8 @@ namespace jq::cuda {
 // The grid's x runs along a row, and its y and z down the rows. A thread past the last row or
 // group has no elements, but takes part in reductions.
 //
-// In `Form::kUnaligned`, a group's first chunk starts early, so that its codes are aligned.
+// In `Form::kUnaligned`, a group's first chunk starts early, so that its codes are aligned. Not for
+// a norm, whose sum would then depend on the row's address.
 template <int kCount, Form kForm>
 struct Share {
   static constexpr bool kAligned = has_aligned_rows(kForm), kCommon = is_common(kForm);
@@ -63,7 +64,7 @@ struct Share {
   __device__ __forceinline__ void store(T* row_start, const Chunk<T> (&chunks)[kCount]) const {
     T* target = row_start + first_column;
     if constexpr (kForm == Form::kGroupTeams && sizeof(T) == 1) return store_pairs(target, chunks);
-    with_widest_unit<T, kAligned || sizeof(T) == 1>(target, [&]<class Unit>(Unit) {
+    with_widest_unit<T, kAligned || (kCommon && sizeof(T) == 1)>(target, [&]<class Unit>(Unit) {
       for_whole_chunks([&](int i) { store_whole<Unit>(target + i * step, chunks[i]); });
     });
     if (holds_edge) store_whole<Bits<T>>(row_start + edge, chunks[0]);
@@ -95,6 +96,10 @@ struct Share {
       group = 0;
       step = kWarpSize * kChunk;  // a constant, so that one address serves all the chunks
       first_column = ((thread - lane) * layout.chunks + lane) * kChunk;
+      if (kCount == 1 && normalises(p.producer)) {  // four warps share what one would hold
+        const unsigned warp = thread / kWarpSize;
+        first_column = (warp / 4 * 4 + lane / 8) * step + (warp % 4 * 8 + lane % 8) * kChunk;
+      }
       if (kForm == Form::kUnalignedBlockTeams) {
         first_column += -reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row)) % kChunk;
         first_column -= kEdgeChunks * kChunk;
@@ -127,11 +132,14 @@ struct Share {
     row = min(row, unsigned(p.rows) - 1);
     group = exists ? group : 0;
     leader = exists && lane == 0;
-    step = layout.lanes * kChunk;
+    step = min(layout.lanes, kWarpSize) * kChunk;
 
     const int width = p.grouping.group_columns, left = group * width;
-    begin = -(part * layout.chunks * step + lane * kChunk);
-    if (!kAligned) begin += reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row) + left) % kChunk;
+    const int in_warp = unsigned(lane) % kWarpSize;
+    begin = -((part * layout.lanes + lane - in_warp) * layout.chunks + in_warp) * kChunk;
+    if (!kAligned && !normalises(p.producer)) {
+      begin += reinterpret_cast<uintptr_t>(p.codes.row<uint8_t>(row) + left) % kChunk;
+    }
     first_column = left - begin;
     end = exists ? min(begin + min(width, int(p.columns) - left), layout.chunks * step) : 0;
   }
