@@ -105,17 +105,27 @@ JQ_INLINE Scaler zero_point_scaler(Range range) {
   return scaler;
 }
 
+// Zero and infinity stay as they are, and a subnormal becomes the smallest normal float.
+JQ_INLINE float round_up_to_power_of_two(float scale) {
+  uint32_t bits;
+  memcpy(&bits, &scale, sizeof(bits));
+  bits = (bits + 0x007fffff) & 0x7f800000;
+  memcpy(&scale, &bits, sizeof(bits));
+  return scale;
+}
+
 }  // namespace detail
 
-JQ_INLINE Scaler dynamic_scaler(Rule rule, Range range, AmaxBounds bounds) {
+JQ_INLINE Scaler dynamic_scaler(Rule rule, Range range, AmaxBounds bounds, bool power_of_two) {
   if (range.high != range.high || !(bounds.limit > 0.0f)) return detail::nan_scaler();
   if (rule == Rule::kInt8DynamicZeroPoint) return detail::zero_point_scaler(range);
 
   const float amax = fminf(fmaxf(range.high, 0.0f), bounds.limit);
   if (rule == Rule::kInt8Dynamic) return {amax / 127.0f, 127.0f / amax, 0};
 
-  const float scale = fmaxf(amax, rule == Rule::kFp8Group ? bounds.floor : 0.0f) / kFp8Max;
-  return static_scaler(fmaxf(scale, rule == Rule::kFp8Row ? 1.0f / (kFp8Max * 512.0f) : 0.0f), 0);
+  float scale = fmaxf(amax, rule == Rule::kFp8Group ? bounds.floor : 0.0f) / kFp8Max;
+  scale = fmaxf(scale, rule == Rule::kFp8Row ? 1.0f / (kFp8Max * 512.0f) : 0.0f);
+  return static_scaler(power_of_two ? detail::round_up_to_power_of_two(scale) : scale, 0);
 }
 
 }  // namespace jq

@@ -142,10 +142,9 @@ class Quantizer {
   void make_scalers(int64_t band, Member& member) const {
     for (int64_t i = 0; i < groups_; ++i) {
       const int64_t group = band * groups_ + i;
-      const Scaler scaler =
-          p_.measures() ? dynamic_scaler(p_.rule, {member.ranges.low[i], member.ranges.high[i]},
-                                         p_.amax_bounds())
-                        : p_.load_scaler(group);
+      const Scaler scaler = p_.measures()
+                                ? p_.scaler_for({member.ranges.low[i], member.ranges.high[i]})
+                                : p_.load_scaler(group);
       if (!is_static(p_.rule)) p_.store_scaler(group, scaler);
       member.scalers.scale[i] = scaler.scale;
       member.scalers.multiplier[i] = scaler.multiplier;

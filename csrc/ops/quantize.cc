@@ -35,15 +35,18 @@ struct Quantize : Arguments {
   int64_t group_rows = option("group_rows", 1), group_columns = option("group_columns", -1);
   double eps = option("eps", 0.0);
   double amax_floor = option("amax_floor", kAmaxFloor), amax_cap = option("amax_cap", INFINITY);
-  bool transposed = option("transposed", false);
+  bool transposed = option("transposed", false), power_of_two = option("power_of_two", false);
   int64_t stack_axes = option("stack_axes", 0);  // not read: the scale's shape says the same
 
   Status run(const auto& backend) const {
     QuantizeParams p = {.transposed = transposed,
+                        .power_of_two = power_of_two,
                         .eps = float(eps),
                         .bounds = {float(amax_floor), float(amax_cap)}};
     JQ_TRY(as_choice("producer", producer, kProducerNames, p.producer));
     JQ_TRY(as_choice("rule", rule, kRuleNames, p.rule));
+    JQ_REQUIRE(!power_of_two || (is_fp8(p.rule) && !is_static(p.rule)),
+               "power_of_two needs a dynamic fp8 rule");
     JQ_TRY(require(codes));
     p.rows = codes->rows();
     p.columns = codes->columns();

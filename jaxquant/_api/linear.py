@@ -17,8 +17,13 @@ from jaxquant._ops.operation import check_shape, spec_of
 
 
 def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
-    defaults = {"symmetric": True}
-    if given := [name for name, value in as_quantize.items() if value is not defaults.get(name)]:
+    defaults = {"symmetric": (True,), "power_of_two": (False, None)}
+    given = [
+        name
+        for name, value in as_quantize.items()
+        if not any(value is default for default in defaults.get(name, (None,)))
+    ]
+    if given:
         raise ValueError(f"{reason}, so {' and '.join(given)} would be ignored")
 
 

@@ -8,7 +8,7 @@ from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._api.scales import as_scales, for_kernels
 from jaxquant._basics.arguments import as_flag, in_float32_range, is_number, unless_number
 from jaxquant._basics.groups import PER_ROW, Group, as_group, stored_group
-from jaxquant._basics.types import CODES, FLOATS, INT8, Array, DTypeLike, check_dtype
+from jaxquant._basics.types import CODES, FLOATS, FP8, INT8, Array, DTypeLike, check_dtype
 from jaxquant._ops.framework import Framework
 from jaxquant._ops.operation import spec_of
 from jaxquant._ops.quantize import (
@@ -31,6 +31,7 @@ class QuantizeKeywords(TypedDict, total=False):
     zero_point: Array | int | None
     symmetric: bool
     amax_limit: Array | float | None
+    power_of_two: bool | None
 
 
 def check_keywords(function: str, as_quantize: QuantizeKeywords) -> None:
@@ -116,6 +117,7 @@ def prepare(
     zero_point: Array | int | None = None,
     symmetric: bool = True,
     amax_limit: Array | float | None = None,
+    power_of_two: bool | None = False,
     zero_point_name: str = "zero_point",
 ) -> Request:
     """Checks the arguments of any quantiser, and turns them into a call of the one operation."""
@@ -124,6 +126,9 @@ def prepare(
     dtype = check_dtype("dtype", dtype, CODES)
     symmetric = as_flag("symmetric", symmetric, may_be_none=False)
     _check_options(dtype, scale, zero_point, symmetric, amax_limit)
+    power_of_two = as_flag("power_of_two", power_of_two)
+    if power_of_two and (dtype != FP8 or scale is not None):
+        raise ValueError("power_of_two rounds a dynamic fp8 scale: it cannot go with scale or int8")
     group = None if group is None else as_group(group)
     amax_cap, amax_limit = _split_amax_limit(framework, amax_limit)
     inputs = {"x": x, "second": second, "weight": weight, "amax_limit": amax_limit}
@@ -139,7 +144,9 @@ def prepare(
     group = group or PER_ROW
     shifted = zero_point is not None or not symmetric
     rule = choose_rule(dtype, group, static=scale is not None, zero_point=shifted)
-    options = QuantizeOptions(rule, *group, name, eps, amax_cap=amax_cap, transposed=transposed)
+    options = QuantizeOptions(
+        rule, *group, name, eps, amax_cap=amax_cap, transposed=transposed, power_of_two=power_of_two
+    )
     return Request(framework, options, inputs, scale, zero_point)
 
 
@@ -152,6 +159,7 @@ def quantize(
     zero_point: Array | int | None = None,
     symmetric: bool = True,
     amax_limit: Array | float | None = None,
+    power_of_two: bool | None = False,
 ) -> Quantized:
     """Quantises a float array to int8 or fp8, by vLLM's rules.
 
@@ -163,8 +171,10 @@ def quantize(
         zero_point: a static zero point, for int8 with `scale`.
         symmetric: `False` computes a zero point too.
         amax_limit: caps the largest magnitude that a dynamic symmetric scale is made from.
+        power_of_two: rounds each dynamic fp8 scale up to a power of two (vLLM's `use_ue8m0`).
     """
-    return prepare(Producer(x), dtype, group, scale, zero_point, symmetric, amax_limit).run()[0]
+    keywords = group, scale, zero_point, symmetric, amax_limit, power_of_two
+    return prepare(Producer(x), dtype, *keywords).run()[0]
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = "float32") -> Array:

@@ -27,6 +27,7 @@ class QuantizeOptions(NamedTuple):
     amax_cap: float = math.inf
     transposed: bool = False  # x is [K, N] and the codes are [N, K]
     stack_axes: int = 0  # leading axes that never share a dynamic scale
+    power_of_two: bool = False  # rounds a dynamic fp8 scale up
 
 
 class DequantizeOptions(NamedTuple):

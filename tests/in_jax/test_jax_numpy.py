@@ -79,6 +79,7 @@ def test_special_groups(tpu):
     x[4, 3], x[5, 0], x[6, 1] = np.nan, np.inf, -np.inf
     x[7] = 1e6 + np.arange(16) / 16
     limits = [{"dtype": "fp8", "amax_limit": v} for v in (2, np.array(2.0, "f"), np.array(0, "f"))]
+    limits += [{"dtype": "fp8", "group": g, "power_of_two": True} for g in ((1, -1), (1, 8))]
     check_quantize(tpu, x, data.dynamic_modes(jq.PER_ROW) + data.dynamic_modes((1, 8)) + limits)
 
 

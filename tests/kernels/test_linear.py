@@ -97,6 +97,8 @@ def test_quantized_x_is_used_as_it_is_and_gives_bfloat16(on):
         ("fp8", {"group": None}),
         ("fp8-block", {"amax_limit": 2.0}),
         ("fp8-block", {"scale": 0.05}),
+        ("fp8-block", {"power_of_two": True}),
+        ("fp8", {"power_of_two": True}),
     ],
     ids=str,
 )

@@ -11,6 +11,7 @@ from support.checks import (
     assert_same_codes,
     assert_same_floats,
     case,
+    check_producer,
     check_quantize,
 )
 
@@ -77,6 +78,22 @@ def test_amax_limit(on, group):
         for limit in limits
     ]
     check_quantize(on, data.floats((130, 264)), modes)
+
+
+@pytest.mark.parametrize("group", [(-1, -1), (1, -1), (-1, 1), (1, 128), (128, 128)], ids=str)
+@pytest.mark.parametrize("producer", data.PRODUCERS)
+def test_power_of_two(on, producer, group):
+    mode = {"dtype": "fp8", "group": group, "power_of_two": True}
+    for shape, dtype in (((130, 264), "float32"), ((3, 2048), "bfloat16"), ((3, 1562), "float16")):
+        inputs = data.producer_inputs(producer, shape, dtype)
+        check_producer(on, producer, inputs, [mode, mode | {"amax_limit": 0.7}])
+
+
+def test_power_of_two_rounds_up_only_what_is_not_one(on):
+    amax = np.array([448, np.nextafter(np.float32(448), 500), 447, 0, np.inf, np.nan], "float32")
+    q = on.call(jq.quantize, amax[:, None].repeat(8, 1), "fp8", power_of_two=True)
+    np.testing.assert_array_equal(q.scale[:, 0], [1, 2, 1, 2.0**-17, np.inf, np.nan])
+    np.testing.assert_array_equal(q.values[:4, 0].astype("float32"), [448, 224, 448, 0])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

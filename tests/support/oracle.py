@@ -75,6 +75,11 @@ def _symmetric_scale(amax, dtype, group, amax_floor):
     return np.maximum(amax, F32(amax_floor)) / F32(448)
 
 
+def _next_power_of_two(scale):
+    rounded = np.exp2(np.ceil(np.log2(scale.astype(np.float64)))).astype(F32)
+    return np.where(scale > 0, np.maximum(rounded, F32(2.0**-126)), scale)
+
+
 def _round(scaled, dtype, zero_point):
     if dtype == "int8":
         steps = np.rint(np.where(np.isnan(scaled), F32(0), scaled))
@@ -96,6 +101,7 @@ def quantize(
     zero_point=None,
     symmetric=True,
     amax_limit=None,
+    power_of_two=False,
     amax_floor=1e-10,
     given_range=None,
 ):
@@ -117,6 +123,7 @@ def quantize(
             amax = np.maximum(np.abs(low), np.abs(high))
             amax = np.minimum(amax, limit if limit > 0 else NAN_SCALE)
             scale = _symmetric_scale(amax, dtype, group, amax_floor)
+            scale = _next_power_of_two(scale) if power_of_two else scale
         else:
             scale, zero_point = _scale_and_zero_point(low, high)
         scale = np.where(np.isnan(scale), NAN_SCALE, scale)

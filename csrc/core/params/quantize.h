@@ -51,7 +51,8 @@ struct QuantizeParams {
   Rule rule;
   int64_t rows, columns;  // of the codes
   Grouping grouping;
-  bool transposed;  // `x` is [columns, rows]
+  bool transposed;    // `x` is [columns, rows]
+  bool power_of_two;  // rounds a dynamic fp8 scale up
 
   Matrix x;
   Matrix second;       // SiLU's `up`, or the residual
@@ -85,9 +86,13 @@ struct QuantizeParams {
     return {.range = {given_low ? given_low[group] : 0.0f, given_high[group]}};
   }
 
+  JQ_INLINE Scaler scaler_for(Range range) const {
+    return dynamic_scaler(rule, range, amax_bounds(), power_of_two);
+  }
+
   JQ_INLINE Scaler scaler(const ScalerInputs& inputs) const {
     if (is_static(rule)) return static_scaler(inputs.scale, inputs.zero_point);
-    return dynamic_scaler(rule, inputs.range, amax_bounds());
+    return scaler_for(inputs.range);
   }
 
   JQ_INLINE Scaler load_scaler(int64_t group) const { return scaler(load_scaler_inputs(group)); }

@@ -30,6 +30,7 @@ class CommonArguments {
         chunks_(layout.chunks),
         measures_(pass != Pass::kEncode),
         has_amax_limit_(p.amax_limit),
+        power_of_two_(p.power_of_two),
         releases_early_(releases_early),
         amax_limit_(p.amax_limit),
         second_(p.second.data),
@@ -44,6 +45,7 @@ class CommonArguments {
   __device__ RowArguments unpack(Producer producer) const {
     QuantizeParams p = {producer};
     p.rule = rule_;
+    p.power_of_two = power_of_two_;
     p.rows = rows_;
     p.columns = columns_;
     p.grouping.groups_across = ceil_div<uint32_t>(columns_, kScaleBlock);  // of the group teams
@@ -66,7 +68,7 @@ class CommonArguments {
   AmaxBounds bounds_;
   Rule rule_;
   uint8_t chunks_;
-  bool measures_ : 1, has_amax_limit_ : 1, releases_early_ : 1;
+  bool measures_ : 1, has_amax_limit_ : 1, power_of_two_ : 1, releases_early_ : 1;
 
   const float* amax_limit_;
   void *second_, *sum_;

@@ -41,7 +41,7 @@ __device__ __forceinline__ void quantize_share(const QuantizeParams& p, const Ro
       if (share.leader) merge_into_memory(p, share.group_index(p), range);
       return;
     }
-    scaler = dynamic_scaler(p.rule, range, p.amax_bounds());
+    scaler = p.scaler_for(range);
     if (share.leader && share.part == 0) p.store_scaler(share.group_index(p), scaler);
   } else {
     scaler = share.kCommon ? static_scaler(given.scale, 0) : p.scaler(given);

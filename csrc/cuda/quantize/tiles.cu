@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
     Range range = measure(tile.x, [&](int i) { return tile.window(i); }, symmetric);
     range = reduce(range, Scope::block(), symmetric);
     if (threadIdx.x == 0) {
-      scalers[0][0] = dynamic_scaler(p.rule, range, p.amax_bounds());
+      scalers[0][0] = p.scaler_for(range);
       const int64_t transposed_tile = int64_t{tile.across} * layout.tiles_down + tile.down;
       p.store_scaler(kTransposes ? transposed_tile : gridDim.x - 1 - blockIdx.x, scalers[0][0]);
     }

@@ -143,6 +143,9 @@ def _dynamic_scaler(
         scale = jnp.maximum(_divide(amax, _FP8_MAX), floor)
     else:
         raise NotImplementedError(f"the rule {options.rule} computes no scale")
+    if options.power_of_two:
+        bits = (lax.bitcast_convert_type(scale, "uint32") + 0x007FFFFF) & 0x7F800000
+        scale = jnp.where(jnp.isnan(scale), scale, lax.bitcast_convert_type(bits, _F32))
     multiplier = _divide(127, amax) if options.rule == "int8_dynamic" else _divide(1, scale)
     return jnp.where(jnp.isnan(scale), _F32(np.nan), scale), multiplier, zero_point
 

@@ -176,7 +176,8 @@ class Draws:
         if self.dice.chance(0.35):
             return self.scales(shape, group, asymmetric)
         limit = None if asymmetric else self.limit()
-        return {"group": group, "symmetric": not asymmetric, "amax_limit": limit}
+        keywords = {"group": group, "symmetric": not asymmetric, "amax_limit": limit}
+        return keywords | {"power_of_two": dtype == "fp8" and self.dice.chance(0.3)}
 
     def mode(self, shape):
         dtype = self.dice.pick("int8", "fp8")

@@ -94,8 +94,19 @@ def Quantized(values, scale, zero_point=None, group=None):
     return Codes(values, *_scales(values.shape, scale, zero_point, group))
 
 
-def quantize(x, dtype, group=None, scale=None, zero_point=None, symmetric=True, amax_limit=None):
+def quantize(
+    x,
+    dtype,
+    group=None,
+    scale=None,
+    zero_point=None,
+    symmetric=True,
+    amax_limit=None,
+    power_of_two=False,
+):
     x, dtype = _floats(x), _code_dtype(dtype)
+    power_of_two = power_of_two is not None and _flag(power_of_two)
+    assert not power_of_two or (dtype == "fp8" and scale is None)
     if scale is not None:
         assert amax_limit is None
         scale, zero_point, group = _scales(x.shape, scale, zero_point, group)
@@ -107,6 +118,7 @@ def quantize(x, dtype, group=None, scale=None, zero_point=None, symmetric=True, 
         group=None if group is None else _group(group),
         symmetric=_flag(symmetric),
         amax_limit=None if amax_limit is None else _float32(amax_limit),
+        power_of_two=power_of_two,
     )
 
 
