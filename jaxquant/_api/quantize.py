@@ -99,13 +99,17 @@ def check_amax_limit(name: str, limit: Any) -> None:
             raise ValueError(f"{name} must have one element, got shape {tuple(limit.shape)}")
 
 
-def _split_amax_limit(framework: Framework, amax_limit: Any) -> tuple[float, Array | None]:
-    """A number travels with the call, and an array stays on its device."""
+def _split_amax_limit(
+    framework: Framework, amax_limit: Any, x: Array
+) -> tuple[float, Array | None]:
+    """The option `amax_cap` and the operand `amax_limit`, of which one carries the limit."""
     check_amax_limit("amax_limit", amax_limit)
     if amax_limit is None:
         return math.inf, None
     if is_number(amax_limit):
-        return max(in_float32_range(amax_limit), _SMALLEST_NORMAL), None
+        number = max(in_float32_range(amax_limit), _SMALLEST_NORMAL)
+        operand = framework.scalar_operand(number, x)
+        return number if operand is None else math.inf, operand
     return math.inf, framework.astype(amax_limit.reshape(()), "float32")
 
 
@@ -130,7 +134,7 @@ def prepare(
     if power_of_two and (dtype != FP8 or scale is not None):
         raise ValueError("power_of_two rounds a dynamic fp8 scale: it cannot go with scale or int8")
     group = None if group is None else as_group(group)
-    amax_cap, amax_limit = _split_amax_limit(framework, amax_limit)
+    amax_cap, amax_limit = _split_amax_limit(framework, amax_limit, x)
     inputs = {"x": x, "second": second, "weight": weight, "amax_limit": amax_limit}
 
     if scale is not None:

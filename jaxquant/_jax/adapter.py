@@ -50,6 +50,9 @@ class Jax(Framework):
     def as_matrix(self, array: Array, row_axes: int) -> Array:
         return flatten.as_matrix(array, row_axes)
 
+    def scalar_operand(self, value: float, like: Array) -> Array | None:
+        return self.full((), value, "float32", like)
+
     def pad(self, array: Array, shape: Shape) -> Array:
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
 

@@ -85,6 +85,9 @@ class Framework(Protocol):
 
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array: ...
 
+    def scalar_operand(self, value: float, like: Array) -> Array | None:
+        """`value` as a float32 array, or `None` if an option can change without a compilation."""
+
     def broadcast_to(self, array: Array, shape: Shape) -> Array: ...
 
     def permute(self, array: Array, axes: Sequence[int], /) -> Array: ...

@@ -54,6 +54,11 @@ class Torch(Framework):
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
         return like.new_full(shape, value, dtype=getattr(torch, dtype))
 
+    def scalar_operand(self, value: float, like: Array) -> Array | None:
+        if not torch.compiler.is_compiling():
+            return None
+        return self.full((), 1, "float32", like) * value  # `full` would specialise on the value
+
     def broadcast_to(self, array: Array, shape: Shape) -> Array:
         return array.expand(shape).contiguous()
 

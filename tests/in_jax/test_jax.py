@@ -87,3 +87,15 @@ def test_build_without_gpu_kernels_says_how_to_get_them():
     traced = jax.jit(lambda x: jq.quantize(x, "int8")).trace(data.floats((2, 8)))
     with pytest.raises(ValueError, match="rebuild"):
         traced.lower(lowering_platforms=("cuda",))
+
+
+def test_a_new_amax_limit_compiles_nothing(on, caplog):
+    x = on.put(np.full((3, 29), 100, np.float32))
+    with jax.log_compiles():
+        jq.quantize(x, "int8", amax_limit=0.5)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        for limit in (0.25, 3, 7.5):
+            scale = on.get(jq.quantize(x, "int8", amax_limit=limit)).scale
+            assert (scale == np.float32(limit) / np.float32(127)).all()
+    assert "Compiling" not in caplog.text

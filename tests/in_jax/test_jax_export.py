@@ -58,10 +58,10 @@ placements = [jax.devices()[0]] + [
 ]
 for placement in placements:
     placed = jax.device_put(x, placement)
-    for limit in (1, 2):  # the programs differ only in an option
+    for flag in (False, True):  # the programs differ only in an option
         hits.clear()
-        scale = jax.jit(lambda x: jq.quantize(x, "int8", amax_limit=limit).scale)(placed)
-        print(any(hits), round(np.asarray(scale).max() * 127))
+        scale = jax.jit(lambda x: jq.quantize(x, "fp8", power_of_two=flag).scale)(placed)
+        print(any(hits), round(np.asarray(scale).max() * 448))
 """
 
 
@@ -73,8 +73,8 @@ def test_persistent_compilation_cache(tmp_path):
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": "1",
     }
-    assert run_python(CACHED, **environment).splitlines() == ["False 1", "False 2"] * 3
-    assert run_python(CACHED, **environment).splitlines() == ["True 1", "True 2"] * 3
+    assert run_python(CACHED, **environment).splitlines() == ["False 6", "False 7"] * 3
+    assert run_python(CACHED, **environment).splitlines() == ["True 6", "True 7"] * 3
 
 
 def test_export_needs_the_checks():

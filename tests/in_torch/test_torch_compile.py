@@ -190,3 +190,16 @@ def test_a_weight_can_be_an_argument_of_a_stored_program(on, tmp_path):
     x, w = on.put((data.floats((3, 32)), data.operand((8, 32), "int8")))
     torch.export.save(torch.export.export(Layer(), (x, w)), tmp_path / "layer.pt2")
     assert_all_same(on, torch.export.load(tmp_path / "layer.pt2").module()(x, w), jq.linear(x, w))
+
+
+def test_a_new_amax_limit_compiles_nothing(on):
+    def scale(x, limit):
+        return jq.quantize(x, "int8", amax_limit=limit).scale
+
+    x = on.put(data.floats((3, 24)))
+    compiled = torch.compile(scale, fullgraph=True, backend="aot_eager")
+    for limit in (0.1, 0.2):  # the second value makes it a variable
+        compiled(x, limit)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for limit in (0.3, 0.7):
+            assert torch.equal(compiled(x, limit), scale(x, limit))
