@@ -162,17 +162,15 @@ def per_token_group_quant_fp8(
         eps: the least magnitude that a scale is made from.
         dtype: float8_e4m3fn, if it is given.
         column_major_scales: sets the strides of a torch scale. Its shape stays `[..., groups]`.
-        use_ue8m0: refused if true.
+        use_ue8m0: rounds each scale up to a power of two. `None` is false, whatever the device.
         tma_aligned_scales: starts each column of column-major scales on a multiple of 16 bytes.
         out_q: a torch tensor to write the codes into.
     """
-    if as_flag("use_ue8m0", use_ue8m0):
-        raise ValueError("use_ue8m0 is not supported: scales are float32, of any value")
     column_major_scales = as_flag("column_major_scales", column_major_scales)
     aligned = as_flag("tma_aligned_scales", tma_aligned_scales)
     check_dtype("dtype", FP8 if dtype is None else dtype, [FP8])
     group = 1, as_count("group_size", group_size, 1, MAX_EXTENT)
-    request = prepare(Producer(x), FP8, group=group)
+    request = prepare(Producer(x), FP8, group=group, power_of_two=as_flag("use_ue8m0", use_ue8m0))
     request = request._replace(options=request.options._replace(amax_floor=as_eps(eps)))
     if out_q is None:
         q, _ = request.run()

@@ -109,6 +109,18 @@ def test_groups(on, group_size, eps):
     assert_results(on.call(ops.per_token_group_quant_fp8, x, group_size, eps), q.values, q.scale)
 
 
+def test_ue8m0_rounds_each_scale_up_to_a_power_of_two(on):
+    x = X.copy()
+    x[0], x[1] = 0, 448  # the floor, and a scale that is a power of two already
+    groups = x.astype(F32).reshape(8, 2, 128)
+    scale = np.exp2(np.ceil(np.log2(np.maximum(abs(groups).max(-1), 1e-10) / 448.0))).astype(F32)
+    codes = (groups / scale[..., None]).astype(oracle.FP8).reshape(x.shape)
+    out_q = np.zeros_like(codes) if on.framework == "torch" else None
+    for keywords in ({}, {"out_q": out_q, "column_major_scales": True}):
+        got = on.call(ops.per_token_group_quant_fp8, x, 128, use_ue8m0=True, **keywords)
+        assert_results(got, codes, scale)
+
+
 def test_column_major_scales(on):
     q = oracle.quantize(X, "fp8", group=(1, 64))
     got = ops.per_token_group_quant_fp8(
@@ -169,7 +181,7 @@ def test_groups_into_out_q(on, shape):
             TypeError,
             "dtype must",
         ),
-        (ops.per_token_group_quant_fp8, {"group_size": 8, "use_ue8m0": True}, ValueError, "ue8m0"),
+        (ops.per_token_group_quant_fp8, {"group_size": 8, "use_ue8m0": "no"}, ValueError, "ue8m0"),
     ],
 )
 def test_bad_argument(on, function, options, error, message):

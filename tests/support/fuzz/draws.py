@@ -366,7 +366,7 @@ class Draws:
             "eps": dice.pick(1e-10, 0, 0.5),
             "dtype": dice.pick(None, "fp8"),
             "column_major_scales": dice.chance(0.5),
-            "use_ue8m0": dice.pick(None, False),
+            "use_ue8m0": dice.pick(None, False, True),
         }
 
     def per_token(self, make, rows, group=PER_ROW):

@@ -311,10 +311,10 @@ def scaled_int8_quant(input, scale=None, azp=None, symmetric=True):
 
 def per_token_group_quant_fp8(x, group_size, eps, dtype, column_major_scales, use_ue8m0):
     _flag(column_major_scales)
-    assert not _flag(use_ue8m0)
     assert dtype is None or _code_dtype(dtype) == "fp8"
     group = (1, int(group_size))
-    return oracle.quantize(_floats(x), "fp8", group=group, amax_floor=_float32(eps))[:2]
+    rule = {"amax_floor": _float32(eps), "power_of_two": _flag(use_ue8m0)}
+    return oracle.quantize(_floats(x), "fp8", group=group, **rule)[:2]
 
 
 def _for_tokens(a, scale, zero_point=None):
