@@ -397,6 +397,16 @@ def _written(out, codes, **buffers):
     return written
 
 
+def _written_above_padding(out, input, codes, **buffers):
+    """The fp8 operators leave alone the rows of a 2-D `out`, and of its scales, past `input`'s."""
+    if out.ndim == input.ndim == 2 and len(out) > len(input):
+        codes = np.concatenate([codes, out[len(input) :]])
+        for name, (buffer, values) in buffers.items():
+            if buffer.shape[:1] == out.shape[:1]:
+                buffers[name] = buffer, np.append(values, buffer[len(input) :])
+    return _written(out, codes, **buffers)
+
+
 def static_scaled_int8_quant(out, input, scale, azp):
     return _written(out, _static(_tokens(input), "int8", scale, azp))
 
@@ -407,17 +417,20 @@ def dynamic_scaled_int8_quant(out, input, scale, azp):
 
 
 def static_scaled_fp8_quant(out, input, scale, group_shape):
-    return _written(out, _static(_tokens(input), "fp8", scale, None, group_shape))
+    return _written_above_padding(
+        out, input, _static(_tokens(input), "fp8", scale, None, group_shape)
+    )
 
 
 def dynamic_scaled_fp8_quant(out, input, scale):
     q = quantize(input, "fp8", PER_TENSOR)
-    return _written(out, q.values, scale=(scale, np.append(q.scale, scale.ravel()[1:])))
+    scales = np.append(q.scale, scale.ravel()[1:]).reshape(scale.shape)
+    return _written_above_padding(out, input, q.values) | {"scale": _into(scale, scales)}
 
 
 def dynamic_per_token_scaled_fp8_quant(out, input, scale, scale_ub):
     q = quantize(_tokens(input), "fp8", amax_limit=scale_ub)
-    return _written(out, q.values, scale=(scale, q.scale))
+    return _written_above_padding(out, input, q.values, scale=(scale, q.scale))
 
 
 def silu_and_mul_quant(out, input, scale):
