@@ -22,9 +22,7 @@ SPECS = {
 
 @jax.jit
 def mlp(x: jax.Array, weights: dict[str, jq.Quantized]) -> jax.Array:
-    tokens = jq.quantize(x, "fp8")  # once, for both products
-    gate, up = (jq.linear(tokens, weights[name]) for name in ("gate", "up"))
-    return jq.linear(jq.silu_mul_quantize(gate, "fp8", up=up), weights["down"])
+    return jq.linear(jq.gated_linear(x, (weights["gate"], weights["up"])), weights["down"])
 
 
 def shard(w: jq.Quantized, mesh: jax.sharding.Mesh, specs: tuple[P, P]) -> jq.Quantized:

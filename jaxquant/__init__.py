@@ -4,6 +4,7 @@ from jaxquant import _moved, vllm_ops  # noqa: F401
 from jaxquant._api.dot_general import dot_general
 from jaxquant._api.exchange import to_jax, to_torch
 from jaxquant._api.fused import add_rms_norm_quantize, rms_norm_quantize, silu_mul_quantize
+from jaxquant._api.gated import gated_linear
 from jaxquant._api.linear import linear
 from jaxquant._api.matmul import scaled_matmul
 from jaxquant._api.packed import Packed, pack
@@ -25,6 +26,7 @@ __all__ = [
     "dequantize",
     "dot_general",
     "export_checks",
+    "gated_linear",
     "linear",
     "pack",
     "quantize",

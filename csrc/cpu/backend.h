@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/params/matmul.h"
+#include "core/params/gated.h"
 #include "core/status.h"
 #include "cpu/threads.h"
 
@@ -17,6 +17,7 @@ class CpuBackend {
   Status run(const Params& params) const;
 
   Status matmul(const MatmulParams& params, std::string_view plan) const;
+  Status gated_matmul(const GatedMatmulParams& params, std::string_view plan) const;
   static bool reads(Layout) { return true; }
 
  private:

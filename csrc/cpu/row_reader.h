@@ -60,8 +60,8 @@ class RowReader {
     switch (p_.producer) {
       case Producer::kPlain: return address(p_.x, row);
       case Producer::kSiluMul:
-        kernels_.silu_mul(x, address(p_.second, row, begin), dtype, end - begin,
-                          buffer_ + begin * size_of(dtype));
+        kernels_.gated(Activation::kSilu, x, address(p_.second, row, begin), dtype, end - begin,
+                       buffer_ + begin * size_of(dtype));
         return buffer_;
       case Producer::kAddRmsNorm:
         kernels_.add(x, address(p_.second, row), dtype, p_.columns, address(p_.sum, row));

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "core/params/matmul.h"
+#include "core/params/gated.h"
 #include "core/status.h"
 
 struct CUstream_st;
@@ -30,6 +30,7 @@ class CudaBackend {
   Status run(const Params& params) const;
 
   Status matmul(const MatmulParams& params, std::string_view plan) const;
+  Status gated_matmul(const GatedMatmulParams& params, std::string_view plan) const;
   static bool reads(Layout layout) { return layout == Layout::kRows; }
 
  private:

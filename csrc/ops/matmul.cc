@@ -1,6 +1,7 @@
-// The product, and the three operations that run it.
+// The product, and the operations that run it.
 #include "core/params/matmul.h"
 
+#include "ops/activation.h"
 #include "ops/operation.h"
 
 namespace jq {
@@ -68,7 +69,18 @@ struct Product : Arguments {
   std::string_view out_dtype = option("out_dtype", "");  // not read: `out` has it
 
   Status run(const auto& backend) const {
-    MatmulParams p = {.fast_accum = fast_accum};
+    MatmulParams p{};
+    Matrix floats;
+    JQ_TRY(read_inputs(backend, p, floats));
+    JQ_TRY(as_output(out, kFloats, p.m, p.n, p.out));
+    if (!p.m || !p.n) return {};
+    JQ_TRY(quantize(backend, floats, p));
+    return backend.matmul(p, plan);
+  }
+
+  // `floats` is set if `x` is yet to be quantised.
+  Status read_inputs(const auto& backend, MatmulParams& p, Matrix& floats) const {
+    p.fast_accum = fast_accum;
     JQ_TRY(as_choice("layout", layout, kLayoutNames, p.b_layout));
     JQ_REQUIRE(backend.reads(p.b_layout),
                "the weight was packed for the CPU: pack it again on this device");
@@ -79,27 +91,26 @@ struct Product : Arguments {
     const bool float_b = p.b_layout == Layout::kPanels && std::ranges::count(kFloats, b->dtype);
     const bool scaled = !(takes_floats && float_b);
 
-    Matrix first;
     const Operand& activations = takes_floats ? x : a;
-    JQ_TRY(as_matrix(activations, takes_floats ? kFloats : kCodes, first));
-    p.a = first;
+    JQ_TRY(as_matrix(activations, takes_floats ? kFloats : kCodes, p.a));
     p.m = activations->rows();
     p.k = activations->columns();
-    if (takes_floats && scaled) JQ_TRY(read_room_for_codes(p));
+    if (takes_floats && scaled) {
+      floats = p.a;
+      JQ_TRY(read_room_for_codes(p));
+    }
     JQ_TRY(read_weight(scaled ? p.a.dtype : b->dtype, p));
     JQ_TRY(as_scratch(a_scratch, p.m, p, p.a_scratch));
     JQ_TRY(as_scratch(b_scratch, p.n, p, p.b_scratch));
     if (scaled) JQ_TRY(read_scales(p));
-    JQ_TRY(as_optional_vector(bias, p.n, p.bias));
-    JQ_TRY(as_output(out, kFloats, p.m, p.n, p.out));
-    if (!p.m || !p.n) return {};
+    return as_optional_vector(bias, p.n, p.bias);
+  }
 
-    if (takes_floats && scaled) {
-      const QuantizeParams quantizer = activation_quantizer(first, p);
-      if (quantizer.grouping.count) JQ_TRY(backend.before_our_kernel().run(quantizer));
-      p.b_is_ready = quantizer.grouping.count > 0;
-    }
-    return backend.matmul(p, plan);
+  static Status quantize(const auto& backend, const Matrix& floats, MatmulParams& p) {
+    if (floats.dtype == DType::kOther) return {};
+    const QuantizeParams quantizer = activation_quantizer(floats, p);
+    p.b_is_ready = quantizer.grouping.count > 0;
+    return quantizer.grouping.count ? backend.before_our_kernel().run(quantizer) : Status{};
   }
 
   // The rows of codes may be padded past K.
@@ -177,6 +188,75 @@ struct PanelMatmul : Product {
   }
 };
 
+template <class Pointer>
+void advance(Pointer*& data, int64_t bytes) {
+  if (data) data = reinterpret_cast<Pointer*>(reinterpret_cast<uintptr_t>(data) + bytes);
+}
+
+// Leaves the first half of the weight's rows in `gate`, and gives the second to `up`.
+Status split_weight(MatmulParams& gate, MatmulParams& up) {
+  const int unit = gate.block_scaled                  ? kScaleBlock
+                   : gate.b_layout == Layout::kPanels ? kPanelWidth
+                                                      : 1;
+  JQ_REQUIRE(gate.n % (2 * unit) == 0, "b does not have two halves of whole blocks and panels");
+  const int64_t rows = gate.n /= 2, scale_rows = gate.block_scaled ? rows / kScaleBlock : rows;
+  up = gate;
+  advance(up.b.data, rows * up.b.stride * size_of(up.b.dtype));
+  advance(up.b_scratch.data, rows * up.b_scratch.stride * size_of(up.b.dtype));
+  advance(up.b_scale.data, scale_rows * up.b_scale.row_stride * sizeof(float));
+  advance(up.b_sums.data, rows * up.b_sums.row_stride * sizeof(int32_t));
+  advance(up.bias.data, rows * size_of(up.bias.dtype));
+  return {};
+}
+
+// Without `up`, `b` holds both halves. Without `a_scale`, `a` is float, as in `Linear`.
+struct GatedMatmul : Product {
+  Operand up, up_scale, up_sums, up_bias, up_scratch;
+  std::string_view activation = option("activation", "silu");
+
+  explicit GatedMatmul(const Arguments& arguments) : Product{arguments} {
+    a = input("a"), a_scale = input("a_scale"), a_zero_point = input("a_zero_point");
+    b = input("b"), b_scale = input("b_scale"), b_sums = input("b_sums");
+    bias = input("bias"), index = input("index");
+    up = input("up"), up_scale = input("up_scale"), up_sums = input("up_sums");
+    up_bias = input("up_bias"), out = output("out");
+    const Operand codes = scratch("codes"), codes_scale = scratch("codes_scale");
+    b_scratch = scratch("b_scratch"), up_scratch = scratch("up_scratch");
+    if (a_scale) {
+      a_scratch = codes;
+    } else {
+      x = a, a = codes, a_scale = codes_scale;
+    }
+  }
+
+  Status run(const auto& backend) const {
+    GatedMatmulParams p{};
+    Matrix floats;
+    JQ_TRY(as_choice("activation", activation, kActivationNames, p.activation));
+    JQ_TRY(read_inputs(backend, p.gate, floats));
+    JQ_REQUIRE(std::ranges::count(kCodes, p.gate.b.dtype), "b must be int8 or fp8");
+    JQ_TRY(up ? read_up(backend, p.gate, p.up) : split_weight(p.gate, p.up));
+    JQ_TRY(as_output(out, kFloats, p.gate.m, p.gate.n, p.gate.out));
+    if (!p.gate.m || !p.gate.n) return {};
+    JQ_TRY(quantize(backend, floats, p.gate));
+    p.up.out = p.gate.out;
+    p.up.b_is_ready = p.gate.b_is_ready;
+    return backend.gated_matmul(p, plan);
+  }
+
+  Status read_up(const auto& backend, const MatmulParams& gate, MatmulParams& p) const {
+    Product second = *this;
+    second.b = up, second.b_scale = up_scale, second.b_sums = up_sums;
+    second.bias = up_bias, second.b_scratch = up_scratch;
+    Matrix floats;
+    JQ_TRY(second.read_inputs(backend, p, floats));
+    JQ_REQUIRE(p.b.dtype == gate.b.dtype && p.n == gate.n && p.stack.size == gate.stack.size,
+               "up must have the dtype and the shape of b");
+    return {};
+  }
+};
+
+const Registration<GatedMatmul> kGatedMatmul("gated_matmul", 1);
 const Registration<ScaledMatmul> kScaledMatmul("scaled_matmul", 1);
 const Registration<Linear> kLinear("linear", 1);
 const Registration<PanelMatmul> kPanelMatmul("panel_matmul", 1);

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from jaxquant._api import operands
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.matmul import multiply, run_product
+from jaxquant._api.matmul import Product, prepare_product, run_product
 from jaxquant._api.packed import Packed, checked_layout
 from jaxquant._api.quantize import Producer, QuantizeKeywords, check_keywords, prepare
 from jaxquant._api.quantized import Quantized, check_quantized
@@ -49,12 +49,16 @@ def linear(
     It is differentiable in a float `x` (straight through the rounding), `bias` and a float `w`.
     """
     if not as_quantize:
-        return run_product(_linear, x, w, bias, out_dtype, fast_accum, index)
+        return run_product(run_linear, x, w, bias, out_dtype, fast_accum, index)
     check_keywords("linear", as_quantize)
-    return _linear(x, w, bias, out_dtype, fast_accum, index, **as_quantize)
+    return run_linear(x, w, bias, out_dtype, fast_accum, index, **as_quantize)
 
 
-def _linear(
+def is_8_bit(w: Quantized | Packed | Array) -> bool:
+    return isinstance(w._weight if isinstance(w, Packed) else w, Quantized)
+
+
+def run_linear(
     x: Array | Quantized,
     w: Quantized | Packed | Array,
     bias: Array | None,
@@ -64,43 +68,59 @@ def _linear(
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
     fast_accum = as_flag("fast_accum", fast_accum)
-    if not isinstance(w._weight if isinstance(w, Packed) else w, Quantized):
+    if not is_8_bit(w):
         _refuse_options("w is a float weight", as_quantize)
         if isinstance(x, Quantized):
             raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
         return _float_linear(x, w, bias, out_dtype, index)
     weight = operands.as_weight("w", w)
+    floats = None if isinstance(x, Quantized) else x
+    if isinstance(x, Quantized):
+        check_quantized("x", x)
+    framework = framework_of("x", x.values if isinstance(x, Quantized) else x, bias=bias)
+    fixed_x = x if floats is None else framework.stop_gradient(x)
+    fixed_bias = framework.stop_gradient(bias)
+    product = prepare_linear(fixed_x, weight, fixed_bias, out_dtype, fast_accum, index, as_quantize)
+    index, block_scaled = product.inputs["index"], product.options.block_scaled
+    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, weight.layout)
+    return framework.straight_through(product.run(), floats, bias, frozen)
+
+
+def prepare_linear(
+    x: Array | Quantized,
+    weight: operands.Weight,
+    bias: Array | None,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+    as_quantize: QuantizeKeywords,
+) -> Product:
+    """The product of `linear`, which has no gradient. With keywords, `x` is quantised here."""
     if isinstance(x, Quantized):
         _refuse_options("x is already Quantized", as_quantize)
-        check_quantized("x", x)
-        framework = framework_of("x", x.values, bias=bias)
         out_dtype = "bfloat16" if out_dtype is None else out_dtype
-        out = multiply("x", x, weight, framework.stop_gradient(bias), out_dtype, fast_accum, index)
-        frozen = FrozenWeight(weight.values, weight.scale, None, False, weight.layout)  # not read
-        return framework.straight_through(out, None, bias, frozen)
+        return prepare_product("x", x, weight, bias, out_dtype, fast_accum, index)
 
-    framework = framework_of("x", x, w=weight.values, bias=bias, index=unless_number(index))
+    others = {weight.name: weight.values, "bias": bias, "index": unless_number(index)}
+    framework = framework_of("x", x, **others)
     check_dtype("x", x.dtype, FLOATS)
     operands.check_product("x", tuple(x.shape), weight, bias, index)
     out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
     group = operands.usual_activation_group(weight)
-    block_scaled = group == ACTIVATION_BLOCK
+    block_scaled, fast_accum = group == ACTIVATION_BLOCK, as_flag("fast_accum", fast_accum)
     index = operands.as_index(framework, index, weight.values)
-    fixed_x, fixed_bias = framework.stop_gradient(x), framework.stop_gradient(bias)
-    if as_quantize:
-        if as_quantize.get("group") is None and (block_scaled or as_quantize.get("scale") is None):
-            as_quantize["group"] = group
-        request = prepare(Producer(fixed_x), weight.dtype, **as_quantize)
-        # Refuses groups that do not suit the weight, before anything is launched.
-        operands.is_block_scaled("x", tuple(x.shape), request.group, weight)
-        a, _ = request.run()
-        out = multiply("x", a, weight, fixed_bias, out_dtype, fast_accum, index)
-    else:
-        inputs = {"b_scale": weight.scale, "bias": fixed_bias, "index": index}
+    if not as_quantize:
+        inputs = {"a": x, "b": weight.values, "b_scale": weight.scale, "bias": bias, "index": index}
         options = MatmulOptions(out_dtype, block_scaled, fast_accum, "", *weight.layout)
-        (out,) = framework.run(LINEAR, options, x=fixed_x, b=weight.values, **inputs)
-    frozen = FrozenWeight(weight.values, weight.scale, index, block_scaled, weight.layout)
-    return framework.straight_through(out, x, bias, frozen)
+        return Product(framework, options, x, weight, inputs)
+
+    keywords = as_quantize.copy()
+    if keywords.get("group") is None and (block_scaled or keywords.get("scale") is None):
+        keywords["group"] = group
+    request = prepare(Producer(x), weight.dtype, **keywords)
+    # Refuses groups that do not suit the weight, before anything is launched.
+    operands.is_block_scaled("x", tuple(x.shape), request.group, weight)
+    return prepare_product("x", request.run()[0], weight, bias, out_dtype, fast_accum, index)
 
 
 def _float_linear(x: Array, w: Any, bias: Array | None, out_dtype: DTypeLike, index: Any) -> Array:

@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.operands import Weight, as_index, as_weight, check_product, is_block_scaled
@@ -13,7 +13,7 @@ from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype, dtype_name
 from jaxquant._ops.framework import Framework
-from jaxquant._ops.matmul import SCALED_MATMUL, MatmulOptions
+from jaxquant._ops.matmul import MatmulOptions, run_matmul
 from jaxquant._ops.operation import NoOptions
 from jaxquant._ops.weights import SUM_ROWS
 
@@ -26,7 +26,20 @@ def _for_rows(framework: Framework, scale: Array | None, a: Quantized, block_sca
     return scale if tuple(scale.shape) == shape else framework.broadcast_to(scale, shape)
 
 
-def multiply(
+class Product(NamedTuple):
+    """A checked product, which is yet to be launched."""
+
+    framework: Framework
+    options: MatmulOptions
+    a: Quantized | Array  # floats are quantised by the product
+    b: Weight
+    inputs: dict[str, Array | None]  # by the names of `SCALED_MATMUL`
+
+    def run(self) -> Array:
+        return run_matmul(self.framework.run, self.options, **self.inputs)
+
+
+def prepare_product(
     name: str,
     a: Quantized,
     b: Weight,
@@ -35,7 +48,7 @@ def multiply(
     fast_accum: bool = False,
     index: Array | int | None = None,
     plan: str = "",
-) -> Array:
+) -> Product:
     """`scaled_matmul`, whose errors call the first operand `name`."""
     check_quantized(name, a)
     framework = framework_of(
@@ -56,15 +69,21 @@ def multiply(
     if a.zero_point is not None and sums is None:
         (sums,) = framework.run(SUM_ROWS, NoOptions(), values=b.values, index=index)
     inputs = {
+        "a": a.values,
         "a_scale": _for_rows(framework, a.scale, a, block_scaled),
         "a_zero_point": _for_rows(framework, a.zero_point, a, block_scaled),
+        "b": b.values,
         "b_scale": b.scale,
         "b_sums": sums,
         "bias": bias,
         "index": index,
     }
     options = MatmulOptions(out_dtype, block_scaled, fast_accum, plan, *b.layout)
-    return framework.run(SCALED_MATMUL, options, a=a.values, b=b.values, **inputs)[0]
+    return Product(framework, options, a, b, inputs)
+
+
+def multiply(name: str, a: Quantized, b: Weight, *others: Any, **options: Any) -> Array:
+    return prepare_product(name, a, b, *others, **options).run()
 
 
 def run_product(function: Callable[..., Array], a: Any, *others: Any) -> Array:

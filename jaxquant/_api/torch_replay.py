@@ -63,6 +63,8 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
     if isinstance(value, Pytree):
         parts = [_flatten(getattr(value, name), leaves) for name in value._arrays]
         return type(value), value._static_values(), *parts
+    if type(value) in (tuple, list):  # a gated layer's pair
+        return tuple, *[_flatten(item, leaves) for item in value]
     leaves.append(value)
     return None
 
@@ -77,8 +79,8 @@ def run_or_replay(
     index: Any,
 ) -> Tensor:
     arguments = a, b, bias, out_dtype, fast_accum, index
-    leaves = [bias, index]
-    structure = _flatten(a, leaves), _flatten(b, leaves)
+    leaves = [index]
+    structure = _flatten(a, leaves), _flatten(b, leaves), _flatten(bias, leaves)
     tensors = tuple(leaves)
     if private.is_observed() or (signature := signature_of(tensors)) is None:
         return function(*arguments)

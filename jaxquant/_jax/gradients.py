@@ -115,19 +115,25 @@ def straight_through(
 
 
 def unless_differentiated(
-    fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+    fast: Callable[..., Array], plain: Callable[..., Array], *trees: Any
 ) -> Array:
-    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
-        return fast(*arrays)
+    leaves, structure = jax.tree.flatten(trees)
+    traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    if not traced:
+        return fast(*trees)
+    fixed = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
+
+    def call(function: Callable[..., Array], arrays: dict[int, Array]) -> Array:
+        return function(
+            *jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(fixed)])
+        )
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+        (arrays,), (own,) = primals, tangents
+        moving = {i: t for i, t in own.items() if not isinstance(t, SymbolicZero)}
+        start = {i: arrays[i] for i in moving}
+        return jax.jvp(lambda moved: call(plain, arrays | moved), [start], [moving])
 
-        def of_moving(own: dict[int, Array]) -> Array:
-            return plain(*(own.get(i, primal) for i, primal in enumerate(primals)))
-
-        return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
-
-    function = jax.custom_jvp(fast)
+    function = jax.custom_jvp(lambda arrays: call(fast, arrays))
     function.defjvp(jvp, symbolic_zeros=True)
-    return function(*arrays)
+    return function(traced)

@@ -92,10 +92,13 @@ def _partition(
     inputs = [axis_spec(labels, axis_map) for labels in axes.inputs.values()]
     fsdp: AxisSpec = ()
     if axes.gathers_weight and not within:
-        slot = call.names.index(call.operation.having(Role.WEIGHT)[0])
-        *leading, n, k = inputs[slot]
-        fsdp = _fsdp_axes(given[slot], inputs[slot], shapes[slot], mesh)
-        inputs[slot] = (*leading, n + fsdp[0], k + fsdp[1])
+        weights = call.operation.having(Role.WEIGHT)
+        slots = [slot for slot, name in enumerate(call.names) if name in weights]
+        each = [_fsdp_axes(given[slot], inputs[slot], shapes[slot], mesh) for slot in slots]
+        fsdp = each[0] if len(set(each)) == 1 else ((), ())  # or else XLA gathers them
+        for slot in slots:
+            *leading, n, k = inputs[slot]
+            inputs[slot] = (*leading, n + fsdp[0], k + fsdp[1])
 
     runner = Runner(run, call.operation, call.options)
     return Partition(

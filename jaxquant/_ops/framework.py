@@ -14,8 +14,8 @@ NO_CUDA_MESSAGE = (
 )
 
 NO_GRADIENT_MESSAGE = (
-    "jaxquant's {} has no gradient. Only linear (in a float x, the bias and a float w) and "
-    "dot_general have one: use those, or stop the gradient before this call"
+    "jaxquant's {} has no gradient. Only linear and gated_linear (in a float x, the bias and a "
+    "float w) and dot_general have one: use those, or stop the gradient before this call"
 )
 
 
@@ -65,10 +65,13 @@ class Framework(Protocol):
     ) -> Array:
         """Gives `out` the gradients that `x @ weight.T + bias` has in `x` and `bias`."""
 
+    def gated_activation(self, activation: str, gate: Array, up: Array | None = None) -> Array:
+        """Runs `GATED_ACTIVATION`, which has a derivative."""
+
     def unless_differentiated(
-        self, fast: Callable[..., Array], plain: Callable[..., Array], *arrays: Array | None
+        self, fast: Callable[..., Array], plain: Callable[..., Array], *trees: Any
     ) -> Array:
-        """`fast(*arrays)`, or the equal `plain(*arrays)` where a derivative is wanted."""
+        """`fast(*trees)`, or the equal `plain(*trees)` where a derivative is wanted."""
 
     def is_on_one_cpu(self, array: Array) -> bool:
         """Whether the array is known to be on the CPU, and not sharded."""

@@ -10,7 +10,7 @@ WRONG_DEVICE_MESSAGE = (
     "the weight was packed for the CPU, and is now on another device: move it first, and then pack"
 )
 
-_PANEL_WIDTH = 64
+PANEL_WIDTH = 64
 _DEPTH_MULTIPLE = 64
 _RUN_LENGTHS = {INT8: 4, FP8: 2, "bfloat16": 2, "float16": 1, "float32": 1}
 
@@ -18,17 +18,17 @@ _RUN_LENGTHS = {INT8: 4, FP8: 2, "bfloat16": 2, "float16": 1, "float32": 1}
 def panel_shape(n: int, k: int, dtype: str) -> Shape:
     run = _RUN_LENGTHS[dtype]
     depth = ceil_div(k, _DEPTH_MULTIPLE) * _DEPTH_MULTIPLE
-    return ceil_div(n, _PANEL_WIDTH), depth // run, _PANEL_WIDTH * run
+    return ceil_div(n, PANEL_WIDTH), depth // run, PANEL_WIDTH * run
 
 
 def to_panels(weight: Array, pad: Callable[[Array, Shape], Array]) -> Array:
     *stack, n, k = weight.shape
     panels, runs, width = panel_shape(n, k, dtype_name(weight.dtype))
-    run = width // _PANEL_WIDTH
-    padded = (*stack, panels * _PANEL_WIDTH, runs * run)
+    run = width // PANEL_WIDTH
+    padded = (*stack, panels * PANEL_WIDTH, runs * run)
     if padded != tuple(weight.shape):
         weight = pad(weight, padded)
-    interleaved = weight.reshape(*stack, panels, _PANEL_WIDTH, runs, run).swapaxes(-3, -2)
+    interleaved = weight.reshape(*stack, panels, PANEL_WIDTH, runs, run).swapaxes(-3, -2)
     return interleaved.reshape(*stack, panels, runs, width)
 
 
@@ -48,9 +48,9 @@ class Layout(NamedTuple):
         if self.in_rows:
             return values
         *stack, panels, runs, width = values.shape
-        run = width // _PANEL_WIDTH
-        rows = values.reshape(*stack, panels, runs, _PANEL_WIDTH, run).swapaxes(-3, -2)
-        return rows.reshape(*stack, panels * _PANEL_WIDTH, runs * run)[..., : self.n, :k]
+        run = width // PANEL_WIDTH
+        rows = values.reshape(*stack, panels, runs, PANEL_WIDTH, run).swapaxes(-3, -2)
+        return rows.reshape(*stack, panels * PANEL_WIDTH, runs * run)[..., : self.n, :k]
 
 
 ROWS = Layout()

@@ -1,9 +1,10 @@
 """The shape rules of the products."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
-from jaxquant._basics.types import CODES, FLOATS, INT8, Shape, ceil_div
+from jaxquant._basics.types import CODES, FLOATS, INT8, Array, Shape, ceil_div
 from jaxquant._ops.layouts import ROWS, Layout
 from jaxquant._ops.operation import Input, Operation, Outputs, Role, Spec, check_matrix, check_shape
 from jaxquant._ops.quantize import QuantizeOptions, choose_rule
@@ -109,3 +110,12 @@ LINEAR = Operation(
     _linear_rule,
     scratch=("codes", "codes_scale", "b_scratch"),
 )
+
+
+def run_matmul(
+    run: Callable[..., Array], options: MatmulOptions, a: Array, **others: Array
+) -> Array:
+    """`SCALED_MATMUL`; or, without `a_scale`, `LINEAR` of a float `a`. `run` is a framework's."""
+    if "a_scale" in others:
+        return run(SCALED_MATMUL, options, a=a, **others)[0]
+    return run(LINEAR, options, x=a, **others)[0]

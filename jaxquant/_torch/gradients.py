@@ -11,7 +11,7 @@ from jaxquant._ops.framework import FrozenWeight, weight_group
 from jaxquant._ops.quantize import DEQUANTIZE
 from jaxquant._torch.bridge import pick
 from jaxquant._torch.operators import OPERATORS
-from jaxquant._torch.private import in_forward_ad
+from jaxquant._torch.private import in_forward_ad, pytree
 
 
 def _has_tangent(*tensors: Tensor | None) -> bool:
@@ -24,8 +24,13 @@ def _requires_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def unless_differentiated(fast: Any, plain: Any, *arrays: Tensor | None) -> Any:
-    return (plain if _requires_grad(*arrays) or _has_tangent(*arrays) else fast)(*arrays)
+def is_differentiated(*tensors: Tensor | None) -> bool:
+    return _requires_grad(*tensors) or _has_tangent(*tensors)
+
+
+def unless_differentiated(fast: Any, plain: Any, *trees: Any) -> Any:
+    tensors = [leaf for leaf in pytree.tree_leaves(trees) if isinstance(leaf, Tensor)]
+    return (plain if is_differentiated(*tensors) else fast)(*trees)
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:

@@ -59,10 +59,14 @@ class Linear:
         if self.is_float:
             normed, total = add_rms_norm(x, residual, norm, eps)
             return self(normed), total
-        codes, total = jq.add_rms_norm_quantize(
-            x, residual, norm, self.weight.dtype, eps=eps, **self._keywords
-        )
+        codes, total = self.quantized_norm(x, residual, norm, eps)
         return jq.linear(codes, self.weight, self.bias, out_dtype=x.dtype), total
+
+    def quantized_norm(
+        self, x: Array, residual: Array, norm: Array, eps: float
+    ) -> tuple[jq.Quantized, Array]:
+        dtype = self.weight.dtype
+        return jq.add_rms_norm_quantize(x, residual, norm, dtype, eps=eps, **self._keywords)
 
     def of_silu(self, gate_up: Array) -> Array:
         """The layer's output for `silu(gate) * up`."""
@@ -71,6 +75,23 @@ class Linear:
             return self(jax.nn.silu(gate.astype("float32")).astype(up.dtype) * up)
         codes = jq.silu_mul_quantize(gate_up, self.weight.dtype, **self._keywords)
         return jq.linear(codes, self.weight, self.bias, out_dtype=gate_up.dtype)
+
+
+def share_codes(parts: Sequence[Linear]) -> bool:
+    """Whether they are all 8-bit, and known to quantise their input alike."""
+    kinds = {(part.weight.dtype, part.group, part.symmetric) for part in parts}
+    dynamic = all(part.scale is None for part in parts)
+    return not parts[0].is_float and len(kinds) == 1 and (dynamic or len(parts) == 1)
+
+
+def gated_of_norm(
+    gate_up: Sequence[Linear], x: Array, residual: Array, norm: Array, eps: float
+) -> tuple[Array, Array]:
+    """`silu(gate) * up` for the RMS norm of `x + residual`, and that sum. See `share_codes`."""
+    codes, total = gate_up[0].quantized_norm(x, residual, norm, eps)
+    weights, biases = zip(*((part.weight, part.bias) for part in gate_up), strict=True)
+    w, bias = (weights, biases) if len(gate_up) == 2 else (weights[0], biases[0])
+    return jq.gated_linear(codes, w, bias, out_dtype=x.dtype), total
 
 
 def _can_follow(first: Linear, second: Linear) -> bool:

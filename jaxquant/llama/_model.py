@@ -13,7 +13,7 @@ import numpy as np
 from jaxquant._basics.types import INTEGERS, Array, check_dtype
 from jaxquant.llama._attention import KeysAndValues, attend, rotation_at
 from jaxquant.llama._config import Config
-from jaxquant.llama._linear import Linear, add_rms_norm
+from jaxquant.llama._linear import Linear, add_rms_norm, gated_of_norm, share_codes
 
 
 class Block(NamedTuple):
@@ -48,7 +48,11 @@ def run_block(
 
     qkv, residual = project(block.qkv, x, residual, block.attention_norm)
     attended, present = attend(config, flash, qkv, rotation, past, position)
-    gate_up, residual = project(block.gate_up, block.out(attended), residual, block.mlp_norm)
+    x = block.out(attended)
+    if share_codes(block.gate_up):
+        hidden, residual = gated_of_norm(block.gate_up, x, residual, block.mlp_norm, config.eps)
+        return block.down(hidden), residual, present
+    gate_up, residual = project(block.gate_up, x, residual, block.mlp_norm)
     return block.down.of_silu(gate_up), residual, present
 
 

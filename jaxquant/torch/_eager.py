@@ -9,7 +9,7 @@ from torch import Tensor
 
 import jaxquant as jq
 from jaxquant._api import torch_replay
-from jaxquant._api.linear import _linear
+from jaxquant._api.linear import run_linear
 from jaxquant._api.weights import SCHEMES
 from jaxquant._basics.groups import WEIGHT_BLOCK
 from jaxquant._ops.framework import FrozenWeight
@@ -44,7 +44,7 @@ def _record(key: Hashable, operands: Operands, scheme: str, out_dtype: Any) -> T
         return None
     weight = jq.Quantized(codes, scale, group=SCHEMES[scheme][1])
     fixed_x, fixed_bias = x.detach(), None if bias is None else bias.detach()
-    call = functools.partial(_linear, fixed_x, weight, fixed_bias, out_dtype, False, None)
+    call = functools.partial(run_linear, fixed_x, weight, fixed_bias, out_dtype, False, None)
     out = torch_replay.record(key, (fixed_x, codes, scale, fixed_bias), call)
     frozen = FrozenWeight(weight.values, weight.scale, None, weight.group == WEIGHT_BLOCK, ROWS)
     return gradients.straight_through(out, x, bias, frozen)

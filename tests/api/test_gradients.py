@@ -81,6 +81,37 @@ def test_float_weight(on):
     assert_gradient(dw, w, g.astype(np.float64).T @ x)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("form", ["int8", "packed", "pair", "codes", "float"])
+def test_gated_linear_has_the_gradients_of_its_steps(on, form, activation):
+    x, bias = data.floats((2, 3, K), "float32"), data.floats((N,), "float32")
+    w, g = data.operand((N, K), "int8"), data.floats((2, 3, N // 2), "float32")
+    floats, rows = oracle.dequantize(w), (slice(N // 2), slice(N // 2, N))
+    halves = [w._replace(values=w.values[half], scale=w.scale[half]) for half in rows]
+    weight = on.put({"pair": halves, "float": floats}.get(form, w))
+    weight = jq.pack(weight) if form == "packed" else weight
+    codes = jq.quantize(on.put(x), "int8")
+
+    def layer(bias, x=codes, weight=weight):
+        bias = [bias[half] for half in rows] if form == "pair" else bias
+        return jq.gated_linear(x, weight, bias, activation=activation, out_dtype="float32")
+
+    arguments = (bias, x, floats)[: {"codes": 1, "float": 3}.get(form, 2)]
+    got = gradients(on, layer, arguments, g)
+
+    def act(gate):
+        z = np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3) if activation != "silu" else gate / 2
+        return gate * (1 + np.tanh(z)) / 2
+
+    gate_up = on.call(jq.linear, x, floats if form == "float" else w, bias)
+    gate, up = np.split(gate_up.astype(np.float64), 2, axis=-1)
+    slope = (act(gate + 1e-6) - act(gate - 1e-6)) / 2e-6
+    dy = np.concatenate([g * slope * up, g * act(gate)], axis=-1).reshape(-1, N)
+    exact = dy.sum(0), (dy @ floats).reshape(x.shape), dy.T @ x.reshape(-1, K)
+    for gradient, like, wanted in zip(got, arguments, exact, strict=False):
+        assert_gradient(gradient, like, wanted)
+
+
 def with_scale(q, scale):
     return jq.Quantized(q.values, scale, group=q.group)
 
@@ -98,6 +129,9 @@ REFUSED = {
     "linear's weight scale": lambda f, w: jq.linear(f, with_scale(w, f[:, :1])),
     "linear's static scale": lambda f, w: jq.linear(f, w, scale=f[0, 0]),
     "linear's amax_limit": lambda f, w: jq.linear(f, w, amax_limit=f[0, 0]),
+    "gated_linear's quantized x": lambda f, w: jq.gated_linear(jq.quantize(f, "fp8"), w),
+    "gated_linear's weight scale": lambda f, w: jq.gated_linear(f, (w, with_scale(w, f[:, :1]))),
+    "gated_linear's static scale": lambda f, w: jq.gated_linear(f, w, scale=f[0, 0]),
     "vllm": lambda f, w: jq.vllm_ops.scaled_fp8_quant(f)[1],
 }
 

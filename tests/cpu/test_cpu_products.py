@@ -178,3 +178,16 @@ def test_one_packed_weight_serves_several_threads_at_once(on):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [40, 1, 17, 96, 300] * 2))
+
+
+@pytest.mark.parametrize("maths", ["int8_zero_point", "fp8", "fp8_block"])
+@pytest.mark.parametrize(("m", "h"), [(1, 1024), (40, 640), (420, 384)])
+def test_a_gated_product_ends_each_task_with_its_activation(on, m, h, maths):
+    a, w = data.operands(maths, m, 2 * h, 300)
+    bias = data.floats((2 * h,))
+    for weight in (on.put(w), jq.pack(on.put(w))):
+        for dtype, activation in (("bfloat16", "silu"), ("float32", "gelu_tanh")):
+            got = on.call(jq.gated_linear, a, weight, bias, activation=activation, out_dtype=dtype)
+            gate_up = on.call(jq.linear, a, weight, bias, out_dtype=dtype)
+            expected = oracle.gated(gate_up, activation=activation).astype("float32")
+            np.testing.assert_allclose(got.astype("float32"), expected, rtol=5e-5, atol=1e-30)

@@ -13,19 +13,11 @@ import jaxquant as jq
 
 from support import data, hlo, oracle
 from support.checks import assert_same_bits, assert_same_codes, case, relative_error
+from support.meshes import AXIS_TYPES, has_spec, make_mesh, run, shard
 from support.targets import JaxTarget
 
 M, N, K = 16, 1024, 512
 CPU = JaxTarget("cpu")
-AXIS_TYPES = {
-    "auto": (AxisType.Auto, AxisType.Auto),
-    "explicit": (AxisType.Explicit, AxisType.Explicit),
-    "mixed": (AxisType.Explicit, AxisType.Auto),
-}
-
-
-def make_mesh(kind):
-    return jax.make_mesh((2, 4), ("data", "model"), AXIS_TYPES[kind], devices=jax.devices("cpu"))
 
 
 @pytest.fixture(autouse=True)
@@ -37,29 +29,6 @@ def _on_the_cpu():
 @pytest.fixture(params=["auto", "explicit"])
 def mesh(request):
     return make_mesh(request.param)
-
-
-def shard(mesh, tree, *spec):
-    """An axis of size 1, such as that of a row's one scale, stays whole."""
-
-    def place(array):
-        own = P(
-            *(None if size == 1 else axes for axes, size in zip(spec, array.shape, strict=False))
-        )
-        return jax.device_put(array, jax.NamedSharding(mesh, own))
-
-    return jax.tree.map(place, tree)
-
-
-def run(mesh, function, *arguments, out=None):
-    """Returns the result and the collectives."""
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(function, out_shardings=out).lower(*arguments).compile()
-        return compiled(*arguments), hlo.collectives(compiled)
-
-
-def has_spec(array, *spec):
-    return array.sharding.is_equivalent_to(array.sharding.update(spec=P(*spec)), array.ndim)
 
 
 def layer(scheme):

@@ -123,6 +123,21 @@ def test_gradients_are_the_eager_ones_and_save_no_widened_weight(on, scheme, pac
         assert relative_error(gradient, wanted) < 1e-6
 
 
+@pytest.mark.parametrize("as_pair", [False, True])
+def test_gradients_of_a_gated_layer_are_the_eager_ones(on, as_pair):
+    w = on.put(data.operand((24, 40), "int8"))
+    x, bias = (on.put(data.floats(s, "float32")).requires_grad_() for s in ((2, 3, 40), (24,)))
+
+    def loss(x, bias):
+        arguments = ((w, w), (None, bias)) if as_pair else (w, bias)
+        return jq.gated_linear(x, *arguments, activation="gelu_tanh").square().sum()
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    got, expected = (torch.autograd.grad(each(x, bias), (x, bias)) for each in (compiled, loss))
+    for gradient, wanted in zip(on.get(got), on.get(expected), strict=True):
+        assert relative_error(gradient, wanted) < 1e-6
+
+
 def test_refused_gradient_fails_in_backward_and_not_before(on):
     x = on.put(data.floats((2, 8))).requires_grad_()
     function = torch.compile(

@@ -48,6 +48,18 @@ def test_linear_is_replayed_unless_it_needs_a_gradient(on, checked):
             assert jq.linear(x, w).requires_grad == grad_mode
 
 
+def test_a_gated_pair_is_replayed_with_its_own_activation_and_biases(on, checked):
+    x, bias = on.put((data.floats((5, 60)), data.floats((8,))))
+    pair = [on.put(data.operand((8, 60), "int8", seed=seed)) for seed in range(2)]
+    calls = [(name, own) for name in ("silu", "gelu_tanh") for own in ((bias, None), (None, bias))]
+    first, again = (
+        [on.get(jq.gated_linear(x, pair, own, activation=name)) for name, own in calls]
+        for _ in range(2)
+    )
+    assert len(checked) == len({each.tobytes() for each in first}) == len(calls)
+    assert_same_bits(np.stack(again), np.stack(first))
+
+
 def test_one_tensor_in_two_places_is_not_mistaken_later(on, checked):
     a, b = data.operands("int8", 8, 8, 32)
     same = on.put(a)

@@ -15,6 +15,7 @@ CALLS = {
     "two passes": (lambda x, w: jq.quantize(x, "int8", group=jq.PER_TENSOR), 4),
     "dequantize": (lambda x, w: jq.dequantize(w), 1),
     "linear": (jq.linear, None),
+    "gated_linear": (jq.gated_linear, None),
 }
 
 

@@ -222,7 +222,8 @@ def test_16_bit_activations_stay_close(on, dtype, tmp_path):
 def test_parts_that_cannot_merge_still_share_one_fused_norm(on, tmp_path):
     model = llama.load(VARIANTS["fp8-block"]().save(tmp_path))
     text = jax.jit(llama.Llama.__call__).lower(model, TOKENS).compile().as_text()
-    assert len(re.findall(r'custom_call_target="jaxquant_quantize', text)) == 2 * 3
+    assert len(re.findall(r'custom_call_target="jaxquant_quantize', text)) == 2 * 2
+    assert len(re.findall(r'custom_call_target="jaxquant_gated_matmul', text)) == 2
 
 
 def test_bad_arguments_are_refused(tmp_path):

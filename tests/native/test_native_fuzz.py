@@ -25,7 +25,7 @@ from support.fuzz.spoilers import other_dtype, other_shape
 from support.oracle import FP8
 
 FUNCTIONS = (*data.PRODUCERS, "quantize_weight", "dequantize", "scaled_matmul", "linear")
-FUNCTIONS += ("cutlass_scaled_mm", "onednn_mm")
+FUNCTIONS += ("gated_linear", "cutlass_scaled_mm", "onednn_mm")
 NATIVE = {each.name: each for each in _core.operations()}
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", FP8, *data.FLOATS)
 INTEGERS = (-(2**63), -2, -1, 0, 1, 2, 8, 64, 127, 128, 2**31 - 2**20, 2**31, 2**63 - 1)
@@ -36,6 +36,7 @@ CHOICES = {
         *(f"int8_{mode}{end}" for mode in ("static", "dynamic") for end in ("", "_zero_point")),
         *(f"fp8_{mode}" for mode in ("static", "tensor", "row", "group")),
     ),
+    "activation": ("silu", "gelu_tanh", ""),
     "layout": ("rows", "panels", ""),
     "plan": ("portable", "portable m=7", "streaming", "persistent m=128 n=1", "portable n=-1", "?"),
 }

@@ -31,4 +31,7 @@ def run(x, norm, kernel, stack, limit, index):
         jq.linear(x, blocks),
         jq.linear(x, jq.pack(fp8), scale=whole.scale),
         jq.dequantize(whole),
+        jq.gated_linear(x, int8, activation="gelu_tanh"),
+        jq.gated_linear(gated, (stack, stack), (None, norm[:40]), index=index),
+        jq.gated_linear(x, blocks),  # whose halves share a block, so it takes two steps
     ]

@@ -159,10 +159,23 @@ def _times(a, b):
 
 
 @quiet
-def silu_mul(x, up=None):
+def activate(gate, activation):
+    wide = gate.astype(np.float64)
+    if activation == "silu":
+        return (gate.astype(F32) / (F32(1) + np.exp(-wide).astype(F32))).astype(gate.dtype)
+    # (1 + tanh(z)) / 2 is 1 / (1 + exp(-2z)), which does not cancel.
+    z = np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3)
+    return (wide / (1 + np.exp(-2 * z))).astype(F32).astype(gate.dtype)
+
+
+@quiet
+def gated(x, up=None, activation="silu"):
     gate, up = np.split(x, 2, axis=-1) if up is None else (x, up)
-    exp = np.exp(-gate.astype(np.float64)).astype(F32)
-    return _times((gate.astype(F32) / (F32(1) + exp)).astype(x.dtype), up)
+    return _times(activate(gate, activation), up)
+
+
+def silu_mul(x, up=None):
+    return gated(x, up)
 
 
 @quiet

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/params/gated.h"
 #include "core/params/quantize.h"
 #include "core/status.h"
 #include "cpu/panels.h"
@@ -86,7 +87,8 @@ struct Kernels {
                    int32_t* sums);
 
   // Producers. All their arrays but `weight` have the one dtype.
-  void (*silu_mul)(const void* gate, const void* up, DType dtype, int64_t count, void* out);
+  void (*gated)(Activation activation, const void* gate, const void* up, DType dtype, int64_t count,
+                void* out);  // `out` may be `gate`
   void (*add)(const void* x, const void* residual, DType dtype, int64_t count, void* out);
   void (*rms_norm)(const void* x, const float* weight, float eps, DType dtype, int64_t count,
                    void* out);
@@ -112,7 +114,7 @@ extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;  // only in a build with oneDNN
 
-// silu(gate), for each of the 65,536 gates of a 16-bit dtype.
-const uint16_t* silu_table(DType dtype);
+// The activation of each of the 65,536 gates of a 16-bit dtype.
+const uint16_t* activation_table(Activation activation, DType dtype);
 
 }  // namespace jq::cpu

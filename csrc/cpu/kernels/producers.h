@@ -20,18 +20,29 @@ Floats exponential(Floats x) {
   return (1.0f + (rest + rest * rest * series)) * 2.0f * Floats((power + 126) << 23);
 }
 
-JQ_KERNEL void silu_mul(const void* gates, const void* ups, DType dtype, int64_t count,
-                        void* products) {
+// Each activation is gate * sigmoid(this).
+Floats sigmoid_argument(Activation activation, Floats gate) {
+  switch (activation) {
+    case Activation::kSilu: return gate;
+    case Activation::kGeluTanh:
+      return gate * (float(kGeluLinear) + float(kGeluCubic) * gate * gate);
+  }
+  __builtin_unreachable();
+}
+
+JQ_KERNEL void gated(Activation activation, const void* gates, const void* ups, DType dtype,
+                     int64_t count, void* products) {
   with_float_type(dtype, [=]<class T>(T) {
     const T *gate = static_cast<const T*>(gates), *up = static_cast<const T*>(ups);
     T* out = static_cast<T*>(products);
     if constexpr (std::is_same_v<T, float>) {
       for_each_vector(0, count, [=](int64_t i, auto lanes) {
         const Floats value = load(gate + i, lanes);
-        store(value / (1.0f + exponential(-value)) * load(up + i, lanes), out + i, lanes);
+        const Floats denominator = 1.0f + exponential(-sigmoid_argument(activation, value));
+        store(value / denominator * load(up + i, lanes), out + i, lanes);
       });
     } else {
-      const uint16_t* table = silu_table(dtype);
+      const uint16_t* table = activation_table(activation, dtype);
       JQ_UNROLL for (int64_t i = 0; i < count; ++i) out[i] = T(table[uint16_t(gate[i])]);
       for_each_vector(0, count, [=](int64_t i, auto lanes) {
         store(load(out + i, lanes) * load(up + i, lanes), out + i, lanes);

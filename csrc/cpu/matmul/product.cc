@@ -51,14 +51,16 @@ double nanoseconds(const MatmulParams& p) {
 
 class Product {
  public:
-  Product(const MatmulParams& params, Threading threading)
+  // With `gated`, `params` is its gate.
+  Product(const MatmulParams& params, Threading threading, const GatedMatmulParams* gated = nullptr)
       : p_(params),
+        gated_(gated),
         kernels_(kernels()),
         packed_(params.b_layout == Layout::kPanels),
         matrix_(params.stack.read()),
         depth_(round_up<int64_t>(params.k, kPanelDepthMultiple)),
         threading_(threading),
-        team_(threading, nanoseconds(params)),
+        team_(threading, nanoseconds(params) * (gated ? 2 : 1)),
         engine_(make_engine(params, packed_, team_.size())),
         blocking_(engine_->blocking()),
         block_bytes_(blocking_.stored_rows * depth_ * size_of(blocking_.form)),
@@ -70,16 +72,18 @@ class Product {
                      ? scale_blocks(blocking_.slab_depth) * blocking_.block_rows * sizeof(float)
                      : 0,
                  team_.size()),
-        slabs_(packed_ ? 0 : blocking_.slab_depth * kPanelWidth, team_.size()) {}
+        slabs_(packed_ ? 0 : blocking_.slab_depth * kPanelWidth, team_.size()),
+        ups_(gated ? blocking_.block_rows * task_width() * size_of(params.out.dtype) : 0,
+             team_.size()) {}
 
   void run() {
-    const int64_t width = blocking_.panels * kPanelWidth, across = ceil_div(p_.n, width);
+    const int64_t width = task_width(), across = ceil_div(p_.n, width);
     for (int64_t first = 0; first < blocks(); first += blocks_at_once_) {
       const int64_t count = std::min(blocks_at_once_, blocks() - first);
       prepare(first, count);
       team_.run(count * across, [&](int64_t task, int member) {
         const int64_t block = task / across;
-        multiply(prepared_.part() + block * block_bytes_, (first + block) * blocking_.block_rows,
+        run_task(prepared_.part() + block * block_bytes_, (first + block) * blocking_.block_rows,
                  task % across * width, member);
       });
     }
@@ -116,17 +120,38 @@ class Product {
     });
   }
 
-  void multiply(const std::byte* block, int64_t row, int64_t first_column, int member) const {
-    Slab slab = {.b_dtype = p_.b.dtype,
-                 .rows = int(std::min<int64_t>(blocking_.block_rows, p_.m - row))};
+  int task_width() const { return blocking_.panels * kPanelWidth; }
+
+  int task_rows(int64_t row) const {
+    return int(std::min<int64_t>(blocking_.block_rows, p_.m - row));
+  }
+
+  // A gate goes to its place in the result, and is activated there once its up values are known.
+  void run_task(const std::byte* block, int64_t row, int64_t column, int member) const {
+    const Matrix out = {address(p_.out, row, column), p_.out.stride, p_.out.dtype};
+    multiply(p_, block, row, column, out, member);
+    if (!gated_) return;
+    const Matrix up = {ups_.part(member), task_width(), out.dtype};
+    multiply(gated_->up, block, row, column, up, member);
+    const int64_t columns = std::min<int64_t>(task_width(), p_.n - column);
+    for (int i = 0; i < task_rows(row); ++i) {
+      std::byte* gate = address(out, i);
+      kernels_.gated(gated_->activation, gate, address(up, i), out.dtype, columns, gate);
+    }
+  }
+
+  // `out` starts at the task's first row and column.
+  void multiply(const MatmulParams& p, const std::byte* block, int64_t row, int64_t first_column,
+                const Matrix& out, int member) const {
+    Slab slab = {.b_dtype = p.b.dtype, .rows = task_rows(row)};
     const auto for_each_panel = [&](auto visit) {
-      for (int i = 0; i < blocking_.panels && first_column + i * kPanelWidth < p_.n; ++i) {
+      for (int i = 0; i < blocking_.panels && first_column + i * kPanelWidth < p.n; ++i) {
         slab.totals = totals_.part(member * blocking_.panels + i);
         visit(first_column + i * kPanelWidth);
       }
     };
     for_each_panel([&](int64_t column) {
-      prefetch_scales(column);
+      prefetch_scales(p, column);
       memset(slab.totals, 0, slab.rows * kPanelWidth * sizeof(float));
     });
     for (int64_t k = 0; k < depth_; k += blocking_.slab_depth) {
@@ -134,21 +159,23 @@ class Product {
       slab.depth = slab_depth(k);
       engine_->expect(slab.a, slab.depth);
       for_each_panel([&](int64_t column) {
-        slab.b = weights(column, k, member);
-        if (p_.block_scaled) slab.factors = block_factors(slab, row, column, k, member);
+        slab.b = weights(p, column, k, member);
+        if (p.block_scaled) slab.factors = block_factors(p, slab, row, column, k, member);
         engine_->multiply(slab, k == 0, member);
       });
     }
-    for_each_panel([&](int64_t column) { finish(slab, row, column); });
+    for_each_panel([&](int64_t column) {
+      finish(p, slab, row, column, {address(out, 0, column - first_column), out.stride, out.dtype});
+    });
   }
 
   bool has_row_scales() const { return p_.b_scale.data && !p_.block_scaled; }
 
   // With a small K, waiting for them at the end would be a good part of the task.
-  void prefetch_scales(int64_t column) const {
+  void prefetch_scales(const MatmulParams& p, int64_t column) const {
     if (!has_row_scales()) return;
     for (int i = 0; i < panel_width(column); i += 64 / sizeof(float)) {
-      prefetch<Cache::kFirst>(p_.b_scale.at(column + i, matrix_));
+      prefetch<Cache::kFirst>(p.b_scale.at(column + i, matrix_));
     }
   }
 
@@ -156,58 +183,60 @@ class Product {
     return int(std::min<int64_t>(kPanelWidth, p_.n - column));
   }
 
-  const std::byte* weights(int64_t column, int64_t k, int member) const {
-    const int64_t offset = matrix_ * p_.b_matrix_stride;
-    if (packed_) return address(p_.b, column, offset + k * kPanelWidth);
+  const std::byte* weights(const MatmulParams& p, int64_t column, int64_t k, int member) const {
+    const int64_t offset = matrix_ * p.b_matrix_stride;
+    if (packed_) return address(p.b, column, offset + k * kPanelWidth);
 
-    const std::byte* codes = address(p_.b, column, offset + k);
-    const int run = run_length(p_.b.dtype), width = panel_width(column);
-    const int count = int(std::min<int64_t>(slab_depth(k), p_.k - k)), whole = count / run * run;
+    const std::byte* codes = address(p.b, column, offset + k);
+    const int run = run_length(p.b.dtype), width = panel_width(column);
+    const int count = int(std::min<int64_t>(slab_depth(k), p.k - k)), whole = count / run * run;
     std::byte* slab = slabs_.part(member);
     if (width < kPanelWidth || count < slab_depth(k)) memset(slab, 0, slab_depth(k) * kPanelWidth);
-    kernels_.transpose(codes, p_.b.stride, width, count / run, run, slab, kPanelWidth * run);
+    kernels_.transpose(codes, p.b.stride, width, count / run, run, slab, kPanelWidth * run);
     for (int i = 0; whole < count && i < width; ++i) {
-      memcpy(slab + whole * kPanelWidth + i * run, codes + i * p_.b.stride + whole, count - whole);
+      memcpy(slab + whole * kPanelWidth + i * run, codes + i * p.b.stride + whole, count - whole);
     }
     return slab;
   }
 
-  const float* block_factors(const Slab& slab, int64_t row, int64_t column, int64_t k,
-                             int member) const {
+  const float* block_factors(const MatmulParams& p, const Slab& slab, int64_t row, int64_t column,
+                             int64_t k, int member) const {
     float* factors = factors_.part<float>(member);
-    const float* b_scales = p_.b_scale.at(column / kScaleBlock, matrix_);
+    const float* b_scales = p.b_scale.at(column / kScaleBlock, matrix_);
     for (int j = 0; j < scale_blocks(slab.depth); ++j) {
       const int64_t block = k / kScaleBlock + j;
       for (int i = 0; i < slab.rows; ++i) {
-        factors[j * slab.rows + i] = p_.a_scale.at(row + i)[block] * b_scales[block];
+        factors[j * slab.rows + i] = p.a_scale.at(row + i)[block] * b_scales[block];
       }
     }
     return factors;
   }
 
-  void finish(const Slab& slab, int64_t row, int64_t column) const {
+  void finish(const MatmulParams& p, const Slab& slab, int64_t row, int64_t column,
+              const Matrix& out) const {
     Epilogue e = {.totals = slab.totals,
-                  .integers = p_.b.dtype == DType::kInt8,
+                  .integers = p.b.dtype == DType::kInt8,
                   .rows = slab.rows,
                   .columns = panel_width(column),
-                  .out = {address(p_.out, row, column), p_.out.stride, p_.out.dtype}};
+                  .out = out};
     const bool scaled = has_row_scales();
-    if (scaled) e.a_scale = {p_.a_scale.at(row), p_.a_scale.row_stride};
+    if (scaled) e.a_scale = {p.a_scale.at(row), p.a_scale.row_stride};
     for (int i = 0; i < e.columns; ++i) {
-      e.b_scale[i] = scaled ? *p_.b_scale.at(column + i, matrix_) : 1.0f;
+      e.b_scale[i] = scaled ? *p.b_scale.at(column + i, matrix_) : 1.0f;
     }
-    if (p_.a_zero_point.data) {
-      e.a_zero_point = {p_.a_zero_point.at(row), p_.a_zero_point.row_stride};
-      for (int i = 0; i < e.columns; ++i) e.b_sums[i] = *p_.b_sums.at(column + i, matrix_);
+    if (p.a_zero_point.data) {
+      e.a_zero_point = {p.a_zero_point.at(row), p.a_zero_point.row_stride};
+      for (int i = 0; i < e.columns; ++i) e.b_sums[i] = *p.b_sums.at(column + i, matrix_);
     }
-    if (p_.bias.data) {
-      const auto* bias = static_cast<const std::byte*>(p_.bias.data);
-      kernels_.to_float32(bias + column * size_of(p_.bias.dtype), p_.bias.dtype, e.columns, e.bias);
+    if (p.bias.data) {
+      const auto* bias = static_cast<const std::byte*>(p.bias.data);
+      kernels_.to_float32(bias + column * size_of(p.bias.dtype), p.bias.dtype, e.columns, e.bias);
     }
     kernels_.finish(e);
   }
 
   const MatmulParams& p_;
+  const GatedMatmulParams* const gated_;
   const Kernels& kernels_;
   const bool packed_;
   const int64_t matrix_, depth_;
@@ -216,7 +245,7 @@ class Product {
   const std::unique_ptr<Engine> engine_;
   const Blocking blocking_;
   const int64_t block_bytes_, blocks_at_once_;
-  const Scratch prepared_, totals_, factors_, slabs_;
+  const Scratch prepared_, totals_, factors_, slabs_, ups_;
 };
 
 }  // namespace
@@ -225,6 +254,13 @@ Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
   JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
   JQ_TRY(check_level());
   Product(p, threading_).run();
+  return {};
+}
+
+Status CpuBackend::gated_matmul(const GatedMatmulParams& p, std::string_view plan) const {
+  JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
+  JQ_TRY(check_level());
+  Product(p.gate, threading_, &p).run();
   return {};
 }
 

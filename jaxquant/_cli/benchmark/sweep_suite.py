@@ -77,8 +77,7 @@ def _float_mlp(activation: str, x: Array, gate_up: Array, down: Array) -> Array:
 
 
 def _quantized_mlp(activation: str, x: Array, gate_up: jq.Quantized, down: jq.Quantized) -> Array:
-    gate, up = jnp.split(jq.linear(x, gate_up), 2, axis=-1)
-    return jq.linear(_ACTIVATIONS[activation](gate) * up, down)
+    return jq.linear(jq.gated_linear(x, gate_up, activation=activation), down)
 
 
 def _mlp_case(setting: Setting, model: Model, m: int) -> Case:

@@ -50,16 +50,17 @@ def loop(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
 
 
 def loop_over_stack(op: Runner, mapped: Inputs, shared: Inputs, rank: int = 2) -> Results:
-    """Reads each example's weight in place, from one stack of all. A weight has `rank` axes."""
-    (name,), (index,) = op.operation.having(Role.WEIGHT), op.operation.having(Role.INDEX)
-    if name not in mapped or mapped[name].shape[0] == 0:  # an empty stack would be refused
+    """Reads each example's weights in place, from stacks of all. A weight has `rank` axes."""
+    names = [name for name in op.operation.having(Role.WEIGHT) if name in mapped | shared]
+    # One index serves all the weights, and an empty stack would be refused.
+    if any(name not in mapped or mapped[name].shape[0] == 0 for name in names):
         return loop(op, mapped, shared)
     mapped, shared = dict(mapped), dict(shared)
-    weights = mapped.pop(name)
-    size, layers = weights.shape[0], weights.shape[1] if weights.ndim == rank + 2 else 1
+    first, (index,) = mapped[names[0]], op.operation.having(Role.INDEX)
+    size, layers = first.shape[0], first.shape[1] if first.ndim == rank + 2 else 1
     layer = jnp.clip(mapped.pop(index, shared.pop(index, 0)), 0, layers - 1).astype("int32")
     mapped[index] = jnp.arange(size, dtype="int32") * layers + layer
-    shared[name] = lax.collapse(weights, 0, -rank)
+    shared |= {name: lax.collapse(mapped.pop(name), 0, -rank) for name in names}
 
     for table in op.operation.having(Role.WEIGHT_SCALE, Role.WEIGHT_SUMS):
         if table in mapped or table in shared:

@@ -31,10 +31,12 @@ def product_axes(call: Call, inputs: Specs, padded: bool, backward: bool = False
     return LogicalAxes(own, [(*rows, outer)], tiles, gathers_weight=True)
 
 
-def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
-    data, weight = (inputs[name] for name in call.operation.having(Role.DATA, Role.WEIGHT))
+def matmul_axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
+    names = call.operation.having(Role.DATA, Role.WEIGHT)
+    data, *weights = (inputs[name] for name in names if name in inputs)
     if call.options.b_layout.in_rows:
-        return product_axes(call, inputs, padded=data.shape[-1] != weight.shape[-1])
+        padded = any(data.shape[-1] != weight.shape[-1] for weight in weights)
+        return product_axes(call, inputs, padded)
     # Panels stay whole, and only the data's rows can be sharded.
     rows, whole = (*numbered(len(data.shape) - 1), None), (None,) * 4
     others = *OF_WEIGHT, Role.BIAS, Role.INDEX
@@ -42,12 +44,12 @@ def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
     return LogicalAxes(label_by_role(call.operation, inputs, labels), [rows], {})
 
 
-def _check_platform(options: MatmulOptions, platform: str) -> None:
+def check_platform(options: MatmulOptions, platform: str) -> None:
     if platform != "cpu" and not options.b_layout.in_rows:
         raise ValueError(WRONG_DEVICE_MESSAGE)
 
 
-def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
+def batch_product(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     by_row = op.operation.having(*OF_DATA)
     if any(name not in by_row for name in mapped):
         return loop_over_stack(op, mapped, shared, rank=2 if op.options.b_layout.in_rows else 3)
@@ -162,5 +164,7 @@ def _linear(options: MatmulOptions, x: Array, b: Array, **others: Array) -> tupl
     return _scaled_matmul(options, a, a_scale, b, **others)
 
 
-RULES[SCALED_MATMUL] = Rules(_axes, _batch, _scaled_matmul, sum_partial_products, _check_platform)
-RULES[LINEAR] = Rules(_axes, _batch, _linear, _linear_shard, _check_platform)
+RULES[SCALED_MATMUL] = Rules(
+    matmul_axes, batch_product, _scaled_matmul, sum_partial_products, check_platform
+)
+RULES[LINEAR] = Rules(matmul_axes, batch_product, _linear, _linear_shard, check_platform)

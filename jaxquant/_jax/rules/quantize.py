@@ -39,11 +39,11 @@ def _silu_table(dtype: Any) -> np.ndarray:
     """SiLU of every 16-bit gate: a platform's own `exp` is not correctly rounded."""
     with np.errstate(all="ignore"):
         gates = np.arange(2**16, dtype=np.uint16).view(dtype).astype(_F32)
-        silu: np.ndarray = gates / (1 + np.exp(-gates.astype(np.float64)).astype(_F32))
-        return silu.astype(dtype)
+        values: np.ndarray = gates / (1 + np.exp(-gates.astype(np.float64)).astype(_F32))
+        return values.astype(dtype)
 
 
-def _silu(gate: Array) -> Array:
+def silu(gate: Array) -> Array:
     if gate.dtype == _F32:
         return _divide(gate, 1 + jnp.exp(-gate))
     bits = lax.bitcast_convert_type(gate, "uint16").astype("int32")
@@ -60,7 +60,7 @@ def _produce(
         return x.T if options.transposed else x, None
     if options.producer == "silu_mul":
         gate, up = jnp.split(x, 2, axis=-1) if second is None else (x, second)
-        values = _silu(gate) * up.astype(_F32)
+        values = silu(gate) * up.astype(_F32)
     elif options.producer in ("rms_norm", "add_rms_norm"):
         values = x.astype(_F32)
         if options.producer == "add_rms_norm":

@@ -295,6 +295,25 @@ class Draws:
             others |= self.keywords(shape, dtype, group) | {"group": group}
         return {"x": self.floats(shape), "w": w, **others}
 
+    def gated_linear(self):
+        dice = self.dice
+        (rows, h, k), (index, stack) = self.product_sizes(), self.index()
+        dtype = dice.pick("int8", "fp8")
+        a_group, b_group = self.groups(dtype)
+
+        def weight(n):
+            return self.maybe_packed(self.quantized((*stack, n, k), dtype, b_group))
+
+        w, bias = weight(2 * h), self.bias(2 * h)
+        if dice.chance(0.5):
+            w = call("pair", gate=weight(h), up=weight(h))
+            bias = call("pair", gate=self.bias(h), up=self.bias(h))
+        x = self.floats((*rows, k))
+        if dice.chance(0.4):
+            x = self.quantized((*rows, k), dtype, a_group, dtype == "int8" and dice.chance(0.4))
+        others = {"activation": dice.pick("silu", "gelu_tanh"), "out_dtype": self.dtype()}
+        return {"x": x, "w": w, "bias": bias, "index": index, **others}
+
     def dot_general(self):
         dice = self.dice
         batch = [self.size(3) for _ in range(dice.pick(0, 0, 1, 2))]

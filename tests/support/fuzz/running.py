@@ -60,6 +60,8 @@ class Placed:
 
 
 def find_function(name):
+    if name == "pair":
+        return lambda gate, up: (gate, up)
     if name in TORCH_OPERATORS:
         return getattr(torch.ops.jaxquant, name)
     return getattr(jq, name, None) or getattr(jq.vllm_ops, name)
