@@ -99,10 +99,10 @@ def test_norm_of_more_rows_than_the_chip_holds_at_once(on, shape, dtype):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("producer", ["quantize", "silu_mul_quantize"])
-@pytest.mark.parametrize("width", [1025, 1030, 1031, 1562, 5137])
+@pytest.mark.parametrize("producer", data.PRODUCERS)
+@pytest.mark.parametrize("width", [1025, 1030, 1031, 1562, 5137, 9001])
 def test_rows_that_start_at_every_alignment(on, width, producer):
-    modes = [data.RULES[name] for name in ("int8_static", "int8_row", "fp8_row")]
+    modes = [data.RULES[name] for name in ("int8_static", "int8_row", "fp8_row", "fp8_group128")]
     check_producer(on, producer, data.producer_inputs(producer, (9, width)), modes)
 
 

@@ -75,15 +75,29 @@ __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayo
   }
 }
 
+// All the loads start before any is waited for.
+template <bool kTwoInputs, class T, int kCount, Form kForm>
+__device__ __forceinline__ void load_inputs(const QuantizeParams& p,
+                                            const Share<kCount, kForm>& share,
+                                            Chunk<T> (&x)[kCount], Chunk<T> (&second)[kCount]) {
+  if constexpr (is_shifted(kForm)) {
+    const ShiftedLoad<T, kCount> first(p, p.x, share);
+    if constexpr (kTwoInputs) ShiftedLoad<T, kCount>(p, p.second, share).finish(share, second);
+    first.finish(share, x);
+  } else {
+    share.load(p.x.row<T>(share.row), x);
+    if (kTwoInputs) share.load(p.second.row<T>(share.row), second);
+    share.load_edges(p.x.row<T>(share.row), x);
+    if (kTwoInputs) share.load_edges(p.second.row<T>(share.row), second);
+  }
+}
+
 template <class T, Producer kProducer, int kCount, Form kForm>
 __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout& layout, Pass pass,
                                         const Share<kCount, kForm>& share, Chunk<T> (&x)[kCount]) {
   Chunk<T> second[kCount];
-  share.load(p.x.row<T>(share.row), x);
-  if (has_two_inputs(kProducer)) share.load(p.second.row<T>(share.row), second);
-  share.load_edges(p.x.row<T>(share.row), x);
+  load_inputs<has_two_inputs(kProducer)>(p, share, x, second);
   if constexpr (has_two_inputs(kProducer)) {
-    share.load_edges(p.second.row<T>(share.row), second);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       x[i] = kProducer == Producer::kSiluMul ? silu_mul(x[i], second[i])
@@ -95,9 +109,12 @@ __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout
   }
   if constexpr (normalises(kProducer)) {
     // A weight loaded early costs no time, but takes registers from other rows in flight.
-    constexpr bool kLoadsEarly = kForm == Form::kBlockTeams && kCount <= 4;
+    constexpr bool kLoadsEarly = (kForm == Form::kBlockTeams && kCount <= 4) || is_shifted(kForm);
     const T* weight = static_cast<const T*>(p.weight.data);
-    if (kLoadsEarly) share.load(weight, second);
+    if (kLoadsEarly) {
+      share.load(weight, second);
+      share.load_edges(weight, second);
+    }
     normalise(p, layout, share, x, [&](int i, const Chunk<T>& normed) {
       if (kLoadsEarly) return combine(normed, second[i], Multiply{});
       if (share.kAligned || p.weight.dtype == kDTypeOf<T>) {

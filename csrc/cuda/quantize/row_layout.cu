@@ -33,9 +33,9 @@ int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
 RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   const Grouping& g = p.grouping;
   const bool norm = normalises(p.producer);
-  const int lead = has_aligned_rows(form) || norm       ? 0
-                   : form == Form::kUnalignedBlockTeams ? kEdgeChunks * kChunk
-                                                        : kChunk - 1;
+  const int lead = has_aligned_rows(form) || is_shifted(form) || norm ? 0
+                   : form == Form::kUnalignedBlockTeams               ? kEdgeChunks * kChunk
+                                                                      : kChunk - 1;
   const int group_chunks = ceil_div<int64_t>(g.group_columns + lead, kChunk);
   const bool shares_row = norm || (p.measures() && g.group_rows == 1 && g.groups_across == 1);
   int max_threads = shares_row ? kMaxRowThreads : kBlockThreads;
@@ -91,7 +91,8 @@ int count_persistent_blocks(const QuantizeParams& p, const Device& device,
   constexpr int kWarps = kSchedulers * (kRegistersOfEach / (kPersistentRegisters * kWarpSize));
   const int resident = kWarps * kWarpSize / layout.threads;
   const int blocks = resident * device.multiprocessors;
-  const bool suits = p.producer == Producer::kRmsNorm && layout.chunks == kNormChunks;
+  const bool suits =
+      p.producer == Producer::kRmsNorm && layout.chunks == kNormChunks && !is_shifted(layout.form);
   return suits && resident > 1 && p.rows > blocks ? blocks : 0;
 }
 
@@ -103,18 +104,20 @@ std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Devi
       p.rows > kMaxGridRows || p.columns <= kWarpSize * 4 * kChunk) {
     return std::nullopt;
   }
+  const bool groups = g.groups_across > 1, aligned = arrays_are_aligned(p);
   const bool stores_pairs = p.columns % (2 * kChunk) == 0 && p.codes.rows_aligned(2 * kChunk);
-  if (g.groups_across > 1 && (g.group_columns != kScaleBlock || !stores_pairs)) return std::nullopt;
+  if (groups && (g.group_columns != kScaleBlock || (aligned && !stores_pairs))) return std::nullopt;
+  if (p.weight.data && p.weight.dtype != p.x.dtype) return std::nullopt;
   for (const Matrix& matrix : {p.x, p.second, p.codes, p.sum}) {
     if (!std::in_range<uint32_t>(matrix.stride)) return std::nullopt;
+    // A shifted load counts on a whole row's memory before and after the row that it reads.
+    if (!aligned && matrix.data && matrix.stride < p.columns) return std::nullopt;
   }
 
-  const bool aligned = arrays_are_aligned(p);
-  if (!aligned && (g.groups_across > 1 || normalises(p.producer))) return std::nullopt;
-
-  const Form form = g.groups_across > 1 ? Form::kGroupTeams
-                    : aligned           ? Form::kBlockTeams
-                                        : Form::kUnalignedBlockTeams;
+  const Form form = aligned  ? (groups ? Form::kGroupTeams : Form::kBlockTeams)
+                    : groups ? Form::kShiftedGroupTeams
+                    : p.producer == Producer::kPlain ? Form::kUnalignedBlockTeams
+                                                     : Form::kShiftedBlockTeams;
   RowLayout layout = lay_out(p, device, form);
   const bool shares_row = normalises(p.producer) || (row_by_row && has_block_teams(form));
   if (shares_row && layout.blocks_per_row > 1) return std::nullopt;

@@ -12,23 +12,32 @@ inline constexpr int64_t kMaxGridRows = 65535;
 inline constexpr int kNormChunks = 4;  // fixes the order of a norm's sum; see `sum_over_row`
 inline constexpr int kPersistentRegisters = 80;
 
-// The kernel is compiled in five forms. The first three serve what models do at every layer, on
-// 16-bit rows with symmetric codes, and know most of their layout at compile time.
+// The common forms, which come first, serve what models do at every layer: 16-bit rows with
+// symmetric codes. They know most of their layout at compile time.
 enum class Form : uint8_t {
   kBlockTeams,           // a row has one scale, and is in one block unless the scale is static
   kGroupTeams,           // a few lanes take a group of 128, and store 16 codes at a time
-  kUnalignedBlockTeams,  // `kBlockTeams` for rows that are not aligned and have no norm
+  kUnalignedBlockTeams,  // `kBlockTeams` for plain rows that are not aligned
+  kShiftedBlockTeams,    // the same with a producer; see shifted.cuh
+  kShiftedGroupTeams,    // `kGroupTeams` for rows that are not aligned
   kAligned,
   kUnaligned,
 };
 
 constexpr bool is_common(Form form) { return form < Form::kAligned; }
+constexpr bool is_shifted(Form form) {
+  return form == Form::kShiftedBlockTeams || form == Form::kShiftedGroupTeams;
+}
 constexpr bool has_aligned_rows(Form form) {
-  return form != Form::kUnalignedBlockTeams && form != Form::kUnaligned;
+  return form == Form::kBlockTeams || form == Form::kGroupTeams || form == Form::kAligned;
 }
-constexpr bool has_block_teams(Form form) {
-  return form == Form::kBlockTeams || form == Form::kUnalignedBlockTeams;
+constexpr bool has_group_teams(Form form) {
+  return form == Form::kGroupTeams || form == Form::kShiftedGroupTeams;
 }
+constexpr bool has_block_teams(Form form) { return is_common(form) && !has_group_teams(form); }
+
+// The shared memory of each warp in a shifted form: four 16-bit chunks a lane, and room to overrun.
+inline constexpr int kStagingBytes = 2048 + 32;
 
 // In `kUnalignedBlockTeams`, a row's first and last eight elements are chunks of their own. They
 // overlap the chunks in between, whose codes are aligned; doing an element twice changes neither a
@@ -53,14 +62,15 @@ struct RowLayout {
 };
 
 constexpr bool is_compiled(Producer producer, DType dtype, Form form) {
-  if (form == Form::kUnalignedBlockTeams && normalises(producer)) return false;
+  const bool plain = producer == Producer::kPlain;
+  if (form == (plain ? Form::kShiftedBlockTeams : Form::kUnalignedBlockTeams)) return false;
   return size_of(dtype) == 2 || !is_common(form);
 }
 
 // The most chunks that a thread holds, of each input.
 constexpr int max_chunks(Producer producer, DType dtype, Form form) {
-  if (producer == Producer::kSiluMul && form == Form::kGroupTeams) return 2;
-  if (dtype == DType::kFloat32 || has_two_inputs(producer) || form == Form::kGroupTeams) return 4;
+  if (producer == Producer::kSiluMul && has_group_teams(form)) return 2;
+  if (dtype == DType::kFloat32 || has_two_inputs(producer) || has_group_teams(form)) return 4;
   return producer == Producer::kPlain || form == Form::kBlockTeams ? 8 : 4;
 }
 

@@ -12,6 +12,7 @@ namespace jq::cuda {
 // Blocks of the largest size that should fit on a multiprocessor; this caps the registers.
 constexpr int resident_blocks(DType dtype, Producer producer, int chunks, Form form) {
   if (dtype == DType::kFloat32) return 1;
+  if (is_shifted(form)) return has_two_inputs(producer) && chunks > 2 ? 1 : 2;
   if (chunks == 2) return 3;
   const bool holds_one_input =
       producer == Producer::kPlain || (producer == Producer::kRmsNorm && form == Form::kGroupTeams);
@@ -20,7 +21,7 @@ constexpr int resident_blocks(DType dtype, Producer producer, int chunks, Form f
 
 template <Form kForm>
 __device__ __forceinline__ bool measures(Pass pass) {
-  return kForm == Form::kGroupTeams || pass != Pass::kEncode;
+  return has_group_teams(kForm) || pass != Pass::kEncode;
 }
 
 // `given` is used only by a pass that does not measure.
@@ -32,9 +33,9 @@ __device__ __forceinline__ void quantize_share(const QuantizeParams& p, const Ro
   if (measures<kForm>(pass)) {
     const bool symmetric = !p.zero_point;
     const int blocks = pass == Pass::kWhole ? layout.teams_per_group.divisor : 1;
-    const Scope team = has_block_teams(kForm)       ? Scope::block()
-                       : kForm == Form::kGroupTeams ? Scope::of(share.kGroupLanes)
-                                                    : Scope::of(layout.lanes, blocks);
+    const Scope team = has_block_teams(kForm)   ? Scope::block()
+                       : has_group_teams(kForm) ? Scope::of(share.kGroupLanes)
+                                                : Scope::of(layout.lanes, blocks);
     const Range range =
         reduce(measure(x, [&](int i) { return share.window(i); }, symmetric), team, symmetric);
     if (!share.kCommon && pass == Pass::kMeasure) {
@@ -109,7 +110,7 @@ __global__ void __maxnreg__(kPersistentRegisters)
 
 template <class T, Producer kProducer, Form kForm>
 auto kernel_for(const RowLayout& layout) {
-  if constexpr (kProducer == Producer::kRmsNorm && is_common(kForm)) {
+  if constexpr (kProducer == Producer::kRmsNorm && is_common(kForm) && !is_shifted(kForm)) {
     if (layout.persistent_blocks) return persistent_norm_kernel<T, kForm>;
   }
   if constexpr (kForm == Form::kBlockTeams) {
@@ -132,6 +133,7 @@ inline Grid grid_for(const QuantizeParams& p, const RowLayout& layout) {
   const int64_t layers = ceil_div(blocks_down, kMaxGridRows);
   return {.blocks = layout.blocks_per_row,
           .threads = dim3(layout.threads, layout.rows_per_block),
+          .shared_bytes = is_shifted(layout.form) ? layout.threads / kWarpSize * kStagingBytes : 0,
           .cluster = layout.cluster,
           .blocks_y = unsigned(ceil_div(blocks_down, layers)),
           .blocks_z = unsigned(layers)};
@@ -157,6 +159,10 @@ Status run_producer(const QuantizeParams& p, Pass pass, const Queue& queue) {
         return run_form<T, kProducer, Form::kGroupTeams>(p, layout, pass, queue);
       case Form::kUnalignedBlockTeams:
         return run_form<T, kProducer, Form::kUnalignedBlockTeams>(p, layout, pass, queue);
+      case Form::kShiftedBlockTeams:
+        return run_form<T, kProducer, Form::kShiftedBlockTeams>(p, layout, pass, queue);
+      case Form::kShiftedGroupTeams:
+        return run_form<T, kProducer, Form::kShiftedGroupTeams>(p, layout, pass, queue);
       case Form::kAligned: return run_form<T, kProducer, Form::kAligned>(p, layout, pass, queue);
       case Form::kUnaligned:
         return run_form<T, kProducer, Form::kUnaligned>(p, layout, pass, queue);

@@ -1,9 +1,7 @@
 // The elements that belong to one thread of the row kernel.
 #pragma once
 
-#include "cuda/chunk.cuh"
-#include "cuda/launch.cuh"
-#include "cuda/quantize/row_layout.h"
+#include "cuda/quantize/shifted.cuh"
 
 namespace jq::cuda {
 
@@ -15,7 +13,7 @@ namespace jq::cuda {
 template <int kCount, Form kForm>
 struct Share {
   static constexpr bool kAligned = has_aligned_rows(kForm), kCommon = is_common(kForm);
-  static constexpr int kGroupLanes = kScaleBlock / kChunk / kCount;  // in `Form::kGroupTeams`
+  static constexpr int kGroupLanes = kScaleBlock / kChunk / kCount;  // of a group team
 
   unsigned row;
   int group;    // along the row
@@ -62,6 +60,7 @@ struct Share {
 
   template <class T>
   __device__ __forceinline__ void store(T* row_start, const Chunk<T> (&chunks)[kCount]) const {
+    if constexpr (is_shifted(kForm)) return store_shifted(row_start, *this, chunks);
     T* target = row_start + first_column;
     if constexpr (kForm == Form::kGroupTeams && sizeof(T) == 1) return store_pairs(target, chunks);
     with_widest_unit<T, kAligned || (kCommon && sizeof(T) == 1)>(target, [&]<class Unit>(Unit) {
@@ -156,7 +155,7 @@ struct Share {
   // A group has at most two, so nearly every warp skips this.
   template <class Visit>
   __device__ __forceinline__ void for_partial_chunks(Visit visit) const {
-    if (kForm == Form::kUnaligned && (begin > 0 || end % kChunk != 0)) {
+    if ((kForm == Form::kUnaligned || is_shifted(kForm)) && (begin > 0 || end % kChunk != 0)) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if ((i == 0 && begin > 0) || unsigned(end - i * step - 1) < kChunk - 1) visit(i);
