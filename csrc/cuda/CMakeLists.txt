@@ -4,8 +4,8 @@ set(JAXQUANT_PORTABLE_ARCHITECTURES "80-real;89;90a-real" CACHE STRING
 find_package(CUDAToolkit 12.8 REQUIRED)
 find_package_headers(CUTLASS_HEADERS cutlass_library source/include)
 
-# These use wgmma, which only sm_90a has.
-file(GLOB hopper_sources CONFIGURE_DEPENDS matmul/persistent*.cu matmul/streaming*.cu)
+# These use wgmma, which only sm_90a has. Each holds one kind of product, so they build in parallel.
+file(GLOB hopper_sources CONFIGURE_DEPENDS matmul/instances/*.cu)
 add_library(jaxquant_hopper OBJECT ${hopper_sources})
 set_target_properties(jaxquant_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 

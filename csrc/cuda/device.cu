@@ -9,19 +9,41 @@ namespace {
 
 __global__ void probe() {}
 
+// Clusters cannot span the chip's groups of multiprocessors, whose sizes vary from card to card.
+Status count_clusters(Device& device) {
+  JQ_TRY(check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.shared_bytes)));
+  for (unsigned size = 1; size <= kMaxCluster; ++size) {
+    cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {size, 1, 1};
+    const cudaLaunchConfig_t config = {.gridDim = size,
+                                       .blockDim = 1,
+                                       .dynamicSmemBytes = size_t(device.shared_bytes),
+                                       .attrs = &cluster,
+                                       .numAttrs = 1};
+    JQ_TRY(check(cudaOccupancyMaxActiveClusters(&device.clusters[size], probe, &config)));
+  }
+  return {};
+}
+
 Status query(int ordinal, Device& device) {
+  device.ordinal = ordinal;
   JQ_TRY(check(
       cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal)));
   JQ_TRY(check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
                                       ordinal)));
   device.shared_bytes -= kStaticSharedBytes;
+  int kilohertz, bits;
+  JQ_TRY(check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal)));
+  JQ_TRY(check(cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, ordinal)));
+  device.memory_rate = 2e-6f * kilohertz * bits / 8;
   cudaFuncAttributes attributes;
   if (const Status status = check(cudaFuncGetAttributes(&attributes, probe)); !status.ok()) {
     return failed("the kernels need a GPU of compute capability 8.0 or later (" + status.message +
                   ")");
   }
   device.code_version = attributes.ptxVersion;
-  return {};
+  return device.hopper() ? count_clusters(device) : Status{};
 }
 
 const char* describe_kernels(int capability) {
@@ -47,7 +69,7 @@ Status make_queue(cudaStream_t stream, Queue& queue, bool releases_early) {
   JQ_TRY(check(cudaGetDevice(&ordinal)));
   const std::lock_guard lock(mutex);
   if (!devices.contains(ordinal)) {
-    Device device;
+    Device device{};
     JQ_TRY(query(ordinal, device));
     devices[ordinal] = device;
   }

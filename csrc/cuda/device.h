@@ -10,9 +10,13 @@ inline constexpr int kMaxCluster = 8;
 inline constexpr int kStaticSharedBytes = 1024;  // set aside for a kernel's `__shared__` variables
 
 struct Device {
+  int ordinal;
   int multiprocessors;
-  int shared_bytes;  // the most dynamic shared memory that one block may have
-  int code_version;  // the architecture that the loaded kernels were compiled for: 80, 89 or 90
+  int shared_bytes;   // the most dynamic shared memory that one block may have
+  int code_version;   // the architecture that the loaded kernels were compiled for: 80, 89 or 90
+  float memory_rate;  // the peak, in bytes a nanosecond
+  // On Hopper, how many clusters of each size run at once, with a multiprocessor for each block.
+  int clusters[kMaxCluster + 1];
 
   // A newer chip runs the PTX for 8.9, and so lacks Hopper's instructions like an older one.
   bool hopper() const { return code_version == 90; }

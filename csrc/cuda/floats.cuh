@@ -58,10 +58,6 @@ __device__ __forceinline__ float2 widen_pair(uint32_t pair) {
   }
 }
 
-__device__ __forceinline__ uint32_t round_pair(DType dtype, float low, float high) {
-  return dtype == DType::kFloat16 ? round_pair<half>(low, high) : round_pair<bfloat16>(low, high);
-}
-
 __device__ __forceinline__ float load_float(FloatVector vector, int64_t index) {
   if (vector.dtype == DType::kFloat32) return static_cast<const float*>(vector.data)[index];
   const uint32_t bits = static_cast<const uint16_t*>(vector.data)[index];

@@ -16,11 +16,8 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row = blockIdx.x / blocks_across;
   const int column = (blockIdx.x % blocks_across * kThreads + threadIdx.x) * kChunk;
   const Window<false> window = {column, 0, int(p.columns)};
-  const Chunk<T> up = window.load(p.up.row<T>(row));
-  Floats gates = widen(window.load(p.gate.row<T>(row)));
-#pragma unroll
-  for (float& gate : gates.values) gate = activate<T>(p.activation, gate);
-  window.store(p.out.row<T>(row), combine(round_to<T>(gates), up, Multiply{}));
+  const Chunk<T> gate = window.load(p.gate.row<T>(row)), up = window.load(p.up.row<T>(row));
+  window.store(p.out.row<T>(row), activate_mul(p.activation, gate, up));
 }
 
 }  // namespace

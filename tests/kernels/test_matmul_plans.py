@@ -1,4 +1,4 @@
-"""Each CUDA kernel for the product, forced by its plan; and the rule that chooses among them."""
+"""Each form of the CUDA kernels for the product, forced by its plan."""
 
 import functools
 import itertools
@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant import _core
 
 from support import data, oracle
 from support.checks import (
     assert_product,
     assert_same_bits,
+    assert_same_floats,
     case,
     check_matmul,
+    gated_with_plan,
     matmul_with_plan,
     relative_error,
 )
@@ -24,20 +25,18 @@ PLANS = [
     "portable",
     "portable widen=1",
     "portable m=32 n=32",
-    "streaming m=16 n=64 cluster=8 stages=4",
-    "streaming m=16 n=64 cluster=2 stages=8",
-    "streaming m=32 n=64 cluster=4 stages=3",
-    "streaming m=64 n=64 stages=8",
-    "streaming m=64 n=64 cluster=8 stages=2",
-    "streaming m=128 n=64 cluster=2 stages=8",
-    "persistent m=128 n=64",
-    "persistent m=128 n=128 cluster=2",
-    "persistent m=128 n=192",
-    "persistent m=128 n=256 cluster=2",
+    "hopper m=16 n=64 swap=1 split=8",
+    "hopper m=16 n=128 swap=1 split=2 share_a=2",  # the sums of the split lie over the stages
+    "hopper m=48 n=64 swap=1 split=3 share_b=2",
+    "hopper m=80 n=64 swap=1",
+    "hopper m=160 n=128 swap=1 split=4",
+    "hopper m=128 n=128 swap=1 share_a=2",
+    "hopper m=64 n=48 share_b=2",
+    "hopper m=128 n=80",
 ]
 
 # M, N, K. Tiles are partial on every side, and the last two Ks are long enough to wrap any
-# pipeline. With the last, block scales can be fetched four at a time.
+# pipeline.
 SHAPES = [
     (1, 8, 16),
     (7, 131, 491),
@@ -129,68 +128,45 @@ def test_plan_on_small_shapes(on, plan, maths):
     check_matmul(on, maths, 67, 35, 131, ["float32"], plan=plan)
 
 
-def changes_between(plan_of, low, high):
-    """Yields, by bisection, sizes whose plan differs from that of the next size."""
-    if plan_of(low) == plan_of(high):
-        return
-    if high == low + 1:
-        yield low
-        return
-    yield from changes_between(plan_of, low, (low + high) // 2)
-    yield from changes_between(plan_of, (low + high) // 2, high)
+def check_gated(on, maths, m, h, k, dtype, plan):
+    """The oracle gives the activation of the two products, which the tests above vouch for."""
+    a, gate = data.operands(maths, m, h, k)
+    up = data.operand((h, k), maths.split("_")[0], gate.group, seed=2)
+    biases = [data.floats((h,), dtype), None]
+    options = {"out_dtype": dtype, "fast_accum": maths == "fp8_fast", "plan": plan}
+    with case(f"{maths}, M, H, K = {m}, {h}, {k}, {dtype}, plan {plan!r}"):
+        got = on.call(gated_with_plan, a, [gate, up], biases, **options)
+        halves = [
+            on.call(matmul_with_plan, a, w, bias, **options)
+            for w, bias in zip([gate, up], biases, strict=True)
+        ]
+        expected = oracle.gated(np.concatenate(halves, axis=-1))
+        if dtype == "float32":
+            np.testing.assert_allclose(got, expected, rtol=2e-6, atol=1e-35)
+        else:
+            assert_same_floats(got, expected)
 
 
-@functools.cache
-def boundaries(maths):
-    """The cheapest pair of neighbouring shapes for each pair of plans that meet."""
-    flags = (maths != "int8", maths == "fp8_block", maths == "fp8_fast")
-    sizes = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
-    found = {}
-    for axis, others in itertools.product(range(3), itertools.product(sizes, repeat=2)):
-
-        def shape_at(size, axis=axis, others=others):
-            return (*others[:axis], size, *others[axis:])
-
-        @functools.cache
-        def plan_of(size, shape_at=shape_at):
-            return _core.cuda_matmul_plan(0, *shape_at(size), *flags)
-
-        for low, high in itertools.pairwise(sizes):
-            for size in changes_between(plan_of, low, high):
-                m, n, k = shape_at(size)
-                pairs = found.setdefault(frozenset((plan_of(size), plan_of(size + 1))), [])
-                pairs.append((m * n + (m + n) * k, shape_at(size), shape_at(size + 1)))
-    return sorted(min(pairs)[1:] for pairs in found.values())
-
-
-def check_periodic_product(on, maths, m, n, k):
-    """Both operands repeat their rows, so that the oracle's work is the same for any M and N."""
-    a, b = data.operands(maths, min(m, 13), min(n, 384), k)
-    b_scale_rows = -(-n // b.group[0])
-    whole_a = jq.Quantized(on.repeat_rows(a.values, m), on.repeat_rows(a.scale, m), group=a.group)
-    whole_b = jq.Quantized(
-        on.repeat_rows(b.values, n), on.repeat_rows(b.scale, b_scale_rows), group=b.group
-    )
-    out = jq.scaled_matmul(whole_a, whole_b, fast_accum=maths == "fp8_fast")
-    columns = np.arange(n) % 384
-    expected = oracle.Product(*(array[:, columns] for array in oracle.scaled_matmul(a, b)))
-    first = on.get(out[:13])
-    assert_product(first, expected, "bfloat16")
-    assert on.repeats_rows(out, first)
+@pytest.mark.sanitize
+@pytest.mark.only("torch")
+@plans_with(data.MATHS)
+def test_plan_on_gated_products(on, plan, maths):
+    check_gated(on, maths, 19, 136, 1168, "bfloat16", plan)
+    check_gated(on, maths, 167, 35, 131, "float32", plan)
+    check_gated(on, maths, 300, 258, 256, "float16", plan)
 
 
 @pytest.mark.only("torch")
-@pytest.mark.parametrize("maths", ["int8", "fp8", "fp8_fast", "fp8_block"])
-def test_both_sides_of_every_boundary_in_the_rule(on, maths):
-    shapes = sorted({shape for pair in boundaries(maths) for shape in pair})
-    if not shapes:
-        pytest.skip("this GPU has one plan for every shape")
-    for shape in shapes:
-        with case(f"M, N, K = {shape}"):
-            check_periodic_product(on, maths, *shape)
-
-
-@pytest.mark.only("torch")
-def test_unknown_plan_is_refused(on):
+@pytest.mark.parametrize(
+    "plan",
+    [
+        "no such kernel",
+        "hopper m=17 n=64 swap=1",
+        "hopper m=128 n=128 split=2",
+        "hopper m=128 n=128 share_a=2 share_b=2",
+        "hopper m=128 n=128 share_b=0",
+    ],
+)
+def test_an_impossible_plan_is_refused(on, plan):
     with pytest.raises(ValueError, match="plan"):
-        on.call(matmul_with_plan, *data.operands("int8", 4, 8, 16), plan="no such kernel")
+        on.call(matmul_with_plan, *data.operands("int8", 4, 8, 16), plan=plan)

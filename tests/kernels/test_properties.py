@@ -106,7 +106,7 @@ def test_there_and_back_between_the_frameworks(on, dice, find_target):
 @pytest.mark.only("torch", "cuda")
 @pytest.mark.parametrize(
     "plan",
-    ["portable", "portable widen=1", "portable m=32 n=32", "persistent m=128 n=256 cluster=2"],
+    ["portable", "portable widen=1", "portable m=32 n=32", "hopper m=128 n=256 share_b=2"],
 )
 def test_plans_that_the_random_shapes_miss(on, dice, plan, guard_bands_are_intact):
     """These are for other GPUs, or for products too large for the oracle."""

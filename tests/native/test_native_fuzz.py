@@ -38,7 +38,14 @@ CHOICES = {
     ),
     "activation": ("silu", "gelu_tanh", ""),
     "layout": ("rows", "panels", ""),
-    "plan": ("portable", "portable m=7", "streaming", "persistent m=128 n=1", "portable n=-1", "?"),
+    "plan": (
+        "portable",
+        "portable m=7",
+        "hopper",
+        "hopper m=128 n=128 split=0",
+        "portable n=-1",
+        "?",
+    ),
 }
 MARGIN = 1024  # elements, on each side of an array
 

@@ -5,7 +5,8 @@ import contextlib
 import numpy as np
 
 import jaxquant as jq
-from jaxquant._api.matmul import multiply
+from jaxquant._api.gated import _run_gated
+from jaxquant._api.matmul import multiply, prepare_product
 from jaxquant._api.operands import as_weight
 
 from support import data, oracle
@@ -115,6 +116,14 @@ def relative_error(got, exact):
 def matmul_with_plan(a, b, bias=None, *, plan, **options):
     """`scaled_matmul` on the CUDA kernel that `plan` names, or on the usual one if it is empty."""
     return multiply("a", a, as_weight("b", b), bias, plan=plan, **options)
+
+
+def gated_with_plan(a, weights, biases, *, plan, activation="silu", **options):
+    products = [
+        prepare_product("a", a, as_weight("w", w), bias, plan=plan, **options)
+        for w, bias in zip(weights, biases, strict=True)
+    ]
+    return _run_gated(activation, products)
 
 
 def check_matmul(on, maths, m, n, k, out_dtypes=("float32",), *, plan="", index=None):

@@ -1,4 +1,6 @@
 // Aligns the operands of a product where they need it, and runs the plan.
+#include <algorithm>
+
 #include "cuda/backend.h"
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
@@ -31,8 +33,9 @@ bool feeds_tensor_cores(const Matrix& operand, int64_t rows, int64_t k) {
          (rows == 1 || (operand.stride >= k && operand.stride % kOperandAlignment == 0));
 }
 
-Status align(MatmulParams& p, const Queue& queue) {
-  const int64_t a_rows = feeds_tensor_cores(p.a, p.m, p.k) ? 0 : p.m;
+// `a` is left alone unless `with_a`.
+Status align(MatmulParams& p, bool with_a, const Queue& queue) {
+  const int64_t a_rows = !with_a || feeds_tensor_cores(p.a, p.m, p.k) ? 0 : p.m;
   const int64_t b_rows = feeds_tensor_cores(p.b, p.n * p.stack.size, p.k) ? 0 : p.n;
   if (a_rows + b_rows == 0) return {};
   JQ_REQUIRE((!a_rows || p.a_scratch.data) && (!b_rows || p.b_scratch.data),
@@ -50,29 +53,53 @@ Status align(MatmulParams& p, const Queue& queue) {
   return {};
 }
 
+template <class Product>
+Status run_plan(const Product& product, const MatmulPlan& plan, const Queue& queue) {
+  switch (plan.kernel) {
+    case MatmulPlan::kPortable: return run_portable(product, plan, queue);
+    case MatmulPlan::kHopper:
+      switch (math_of(product.parts[0])) {
+        case Math::kInt8: return run_hopper<Math::kInt8>(product, plan, queue);
+        case Math::kFp8: return run_hopper<Math::kFp8>(product, plan, queue);
+        case Math::kFp8Fast: return run_hopper<Math::kFp8Fast>(product, plan, queue);
+        case Math::kFp8Block: return run_hopper<Math::kFp8Block>(product, plan, queue);
+      }
+  }
+  no_kernel_for("plan");
+}
+
+template <class Product>
+Status run_product(Product product, std::string_view forced_plan, const Queue& queue) {
+  MatmulParams& first = product.parts[0];
+  with_float_type(first.out.dtype, [](auto) {});  // kernels cannot refuse another
+  MatmulPlan plan = choose_plan(first, Product::kParts, queue.device);
+  if (!forced_plan.empty()) JQ_TRY(parse_plan(forced_plan, plan));
+  JQ_REQUIRE(plan.kernel == MatmulPlan::kPortable || (queue.device.hopper() && first.k > 0),
+             "the plan needs Hopper, and a K above 0");
+  // Kernels take `a`, and all else that the parts share, from the first.
+  for (MatmulParams& part : product.parts) JQ_TRY(align(part, &part == &first, queue));
+  first.b_is_ready = std::ranges::all_of(product.parts, &MatmulParams::b_is_ready);
+  return run_plan(product, plan, queue);
+}
+
 }  // namespace
 
-Status CudaBackend::matmul(const MatmulParams& params, std::string_view forced_plan) const {
+Status CudaBackend::matmul(const MatmulParams& params, std::string_view plan) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue, releases_early_));
-  MatmulPlan plan = choose_plan(params, queue.device);
-  if (!forced_plan.empty()) JQ_TRY(parse_plan(forced_plan, plan));
-  JQ_REQUIRE(plan.kernel == MatmulPlan::kPortable || (queue.device.hopper() && params.k > 0),
-             "the plan needs Hopper, and a K above 0");
+  return run_product(PlainProduct{{params}}, plan, queue);
+}
 
-  MatmulParams p = params;
-  JQ_TRY(align(p, queue));
-  switch (plan.kernel) {
-    case MatmulPlan::kStreaming: return run_streaming(p, plan, queue);
-    case MatmulPlan::kPersistent: return run_persistent(p, plan, queue);
-    default: return run_portable(p, plan, queue);
-  }
+Status CudaBackend::gated_matmul(const GatedMatmulParams& params, std::string_view plan) const {
+  Queue queue;
+  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  return run_product(GatedProduct{{params.gate, params.up}, params.activation}, plan, queue);
 }
 
 Status describe_matmul(const MatmulParams& params, std::string& plan) {
   Queue queue;
   JQ_TRY(make_queue(nullptr, queue));
-  plan = to_text(choose_plan(params, queue.device));
+  plan = to_text(choose_plan(params, PlainProduct::kParts, queue.device));
   return {};
 }
 

@@ -42,32 +42,11 @@ __device__ __forceinline__ float finish(float sum, RowScale row, ColumnScale col
   return fmaf(__fmul_rn(sum, row.scale), column.scale, column.bias);
 }
 
-// Stores two 16-bit outputs at an even column, as far as they are inside the output.
-__device__ __forceinline__ void store_rounded_pair(const MatmulParams& p, int row, int column,
-                                                   uint32_t pair) {
-  if (row >= p.m || column >= p.n) return;
-  uint16_t* target = p.out.row<uint16_t>(row) + column;
-  if (column + 1 < p.n && is_aligned(target, 4)) {
-    *reinterpret_cast<uint32_t*>(target) = pair;
-  } else {
-    target[0] = pair;
-    if (column + 1 < p.n) target[1] = pair >> 16;
-  }
-}
-
-__device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int column,
-                                           float2 pair) {
-  if (p.out.dtype != DType::kFloat32) {
-    return store_rounded_pair(p, row, column, round_pair(p.out.dtype, pair.x, pair.y));
-  }
-  if (row >= p.m || column >= p.n) return;
-  float* target = p.out.row<float>(row) + column;
-  if (column + 1 < p.n && is_aligned(target, 8)) {
-    *reinterpret_cast<float2*>(target) = pair;
-  } else {
-    target[0] = pair.x;
-    if (column + 1 < p.n) target[1] = pair.y;
-  }
+// Calls `visit` with a value of the type that `dtype` names. The host has checked that it is one.
+template <class Visit>
+__device__ __forceinline__ auto with_output_type(DType dtype, Visit visit) {
+  if (dtype == DType::kBfloat16) return visit(bfloat16{});
+  return dtype == DType::kFloat16 ? visit(half{}) : visit(float{});
 }
 
 }  // namespace jq::cuda

@@ -3,14 +3,13 @@
 
 #include <string_view>
 
-#include "core/params/matmul.h"
 #include "cuda/device.h"
+#include "cuda/matmul/product.h"
 
 namespace jq::cuda {
 
 inline constexpr int kTileDepth = kScaleBlock;  // every kernel steps through K by this much
 inline constexpr int kMaxStages = 8;
-inline constexpr int kStreamingChannels = 64;
 
 enum class Math {
   kInt8,
@@ -21,29 +20,35 @@ enum class Math {
 
 inline Math math_of(const MatmulParams& p) {
   if (p.a.dtype == DType::kInt8) return Math::kInt8;
+  if (p.a.dtype != DType::kFp8) no_kernel_for("dtype");
   return p.block_scaled ? Math::kFp8Block : p.fast_accum ? Math::kFp8Fast : Math::kFp8;
 }
 
-// As text, a plan is the kernel's name and then its fields: "streaming m=16 n=64 cluster=2
-// stages=8".
+// As text, a plan is the kernel's name and then its fields: "hopper m=48 n=128 swap=1 split=2".
 struct MatmulPlan {
-  enum Kernel { kPortable, kStreaming, kPersistent };
+  enum Kernel { kPortable, kHopper };
 
   Kernel kernel;
-  int m = 0, n = 0;  // the output tile of one block
-  int cluster = 1;   // blocks that split K (streaming) or share a tile of the weight (persistent)
-  int stages = 0;    // the most that the streaming kernel's pipeline may have
+  int m = 0, n = 0;  // a block's tile: rows of `a`, and rows of `b` in all parts together
   int widen = 0;     // whether the portable kernel multiplies fp8 as float16
+
+  // The rest is for Hopper.
+  int swap = 0;                  // swap-AB: whether wgmma's rows are those of `b`
+  int share_a = 1, share_b = 1;  // 2 for the operand, if any, that a pair of blocks loads once
+  int split = 1;                 // blocks that split K; needs `swap`
+
+  int cluster() const { return share_a * share_b * split; }
 };
 
-MatmulPlan choose_plan(const MatmulParams& params, const Device& device);
+MatmulPlan choose_plan(const MatmulParams& params, int parts, const Device& device);
 
 std::string to_text(const MatmulPlan& plan);
 Status parse_plan(std::string_view text, MatmulPlan& plan);
 
 // Each refuses a plan that it was not compiled for.
-Status run_portable(const MatmulParams& params, const MatmulPlan& plan, const Queue& queue);
-Status run_streaming(const MatmulParams& params, const MatmulPlan& plan, const Queue& queue);
-Status run_persistent(const MatmulParams& params, const MatmulPlan& plan, const Queue& queue);
+template <class Product>
+Status run_portable(const Product& product, const MatmulPlan& plan, const Queue& queue);
+template <Math kMath, class Product>
+Status run_hopper(const Product& product, const MatmulPlan& plan, const Queue& queue);
 
 }  // namespace jq::cuda

@@ -7,7 +7,7 @@
 namespace jq::cuda {
 namespace {
 
-constexpr std::string_view kKernelNames[] = {"portable", "streaming", "persistent"};
+constexpr std::string_view kKernelNames[] = {"portable", "hopper"};
 
 struct Field {
   std::string_view name;
@@ -16,9 +16,11 @@ struct Field {
 
 constexpr Field kFields[] = {{"m", &MatmulPlan::m},
                              {"n", &MatmulPlan::n},
-                             {"cluster", &MatmulPlan::cluster},
-                             {"stages", &MatmulPlan::stages},
-                             {"widen", &MatmulPlan::widen}};
+                             {"widen", &MatmulPlan::widen},
+                             {"swap", &MatmulPlan::swap},
+                             {"share_a", &MatmulPlan::share_a},
+                             {"share_b", &MatmulPlan::share_b},
+                             {"split", &MatmulPlan::split}};
 
 Status parse_field(std::string_view word, MatmulPlan& plan) {
   const size_t equals = word.find('=');

@@ -3,6 +3,7 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/util.hpp>
 
+#include "cuda/activations.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/matmul/epilogue.cuh"
 #include "cuda/matmul/mma.cuh"
@@ -22,15 +23,18 @@ struct OperandTile {
 
   __device__ uint4& at(int row, int piece) { return pieces[row][piece ^ row % 8]; }
 
-  // Whatever lies past `rows` or `depth` becomes zero.
-  template <int kThreads>
-  __device__ void start_load(const uint8_t* source, int64_t stride, int rows, int depth) {
+  // Whatever lies past `rows` or `depth` becomes zero. A source's rows come in runs of eight, and
+  // the runs of `kParts` sources take turns; this one is `part`.
+  template <int kThreads, int kParts = 1>
+  __device__ void start_load(const uint8_t* source, int64_t stride, int rows, int depth,
+                             int part = 0) {
 #pragma unroll
-    for (int first = 0; first < kSide; first += kThreads / kPieces) {
+    for (int first = 0; first < kSide / kParts; first += kThreads / kPieces) {
       const int row = first + threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
       const int bytes = row < rows ? max(0, min(16, depth - piece * 16)) : 0;
+      const int place = (row / 8 * kParts + part) * 8 + row % 8;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       cute::cast_smem_ptr_to_uint(&at(row, piece))),
+                       cute::cast_smem_ptr_to_uint(&at(place, piece))),
                    "l"(bytes ? source + row * stride + piece * 16 : source), "r"(bytes)
                    : "memory");
     }
@@ -88,9 +92,50 @@ struct Shape {
   }
 };
 
-template <class Mma, int kSide>
+// Stores two outputs at an even column, as far as they are inside the output.
+__device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int column,
+                                           float2 pair) {
+  if (row >= p.m || column >= p.n) return;
+  with_output_type(p.out.dtype, [&]<class T>(T) {
+    struct alignas(2 * sizeof(T)) Both {
+      T left, right;
+    };
+    T* target = p.out.row<T>(row) + column;
+    if (column + 1 < p.n && is_aligned(target, sizeof(Both))) {
+      *reinterpret_cast<Both*>(target) = {T(pair.x), T(pair.y)};
+    } else {
+      target[0] = T(pair.x);
+      if (column + 1 < p.n) target[1] = T(pair.y);
+    }
+  });
+}
+
+// Each of these gives two outputs from the results of their parts.
+
+__device__ __forceinline__ float2 join_parts(const PlainProduct&, const float2 (&parts)[1]) {
+  return parts[0];
+}
+
+template <class T>
+__device__ __noinline__ float2 activate_pair(Activation activation, float2 gate, float2 up) {
+  const Floats out =
+      widen(activate_mul(activation, round_to<T>({gate.x, gate.y}), round_to<T>({up.x, up.y})));
+  return {out[0], out[1]};
+}
+
+__device__ __forceinline__ float2 join_parts(const GatedProduct& product,
+                                             const float2 (&parts)[2]) {
+  return with_output_type(product.parts[0].out.dtype, [&]<class T>(T) {
+    return activate_pair<T>(product.activation, parts[0], parts[1]);
+  });
+}
+
+// A thread's mmas across a tile take the parts in turn, so that it has all of an output's.
+template <class Mma, int kSide, class Product>
 __global__ void __launch_bounds__(Shape<kSide>::kThreads)
-    portable_kernel(const MatmulParams p, const bool releases_early) {
+    portable_kernel(const Product product, const bool releases_early) {
+  constexpr int kParts = Product::kParts;
+  const MatmulParams& p = product.parts[0];
   using S = Shape<kSide>;
   using Sum = typename Mma::Sum;
   constexpr bool kInt8 = std::is_same_v<Mma, Int8Mma>;
@@ -100,11 +145,12 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
 
   const unsigned tiles_down = ceil_div(int(p.m), kSide);
   const int tile_row = blockIdx.x % tiles_down * kSide,
-            tile_column = blockIdx.x / tiles_down * kSide;
+            tile_column = blockIdx.x / tiles_down * (kSide / kParts);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warp_row = warp / S::kWarpsAcross * S::kDown * 16;
   const int warp_column = warp % S::kWarpsAcross * S::kAcross * 8;
-  const int row = tile_row + warp_row + lane / 4, column = tile_column + warp_column + lane % 4 * 2;
+  const int row = tile_row + warp_row + lane / 4;
+  const int column = tile_column + warp_column / kParts + lane % 4 * 2;
   const int matrix = p.stack.read();
   const int steps = ceil_div(int(p.k), kTileDepth);
 
@@ -114,16 +160,20 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
       auto& [a, b] = stages[step % S::kStages];
       a.template start_load<S::kThreads>(p.a.row<uint8_t>(tile_row) + k, p.a.stride, p.m - tile_row,
                                          p.k - k);
-      b.template start_load<S::kThreads>(
-          p.b.row<uint8_t>(tile_column) + matrix * p.b_matrix_stride + k, p.b.stride,
-          p.n - tile_column, p.k - k);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        const MatmulParams& own = product.parts[part];
+        b.template start_load<S::kThreads, kParts>(
+            own.b.row<uint8_t>(tile_column) + matrix * own.b_matrix_stride + k, own.b.stride,
+            p.n - tile_column, p.k - k, part);
+      }
     }
     __pipeline_commit();
   };
-  const auto block_scale = [&](int own_row, int step) {
+  const auto block_scale = [&](int own_row, int part, int step) {
     if (!p.block_scaled) return 1.0f;
     return p.a_scale.at(min(own_row, int(p.m) - 1))[step] *
-           p.b_scale.at(tile_column / kScaleBlock, matrix)[step];
+           product.parts[part].b_scale.at(tile_column / kScaleBlock, matrix)[step];
   };
 
   typename S::template Sums<Sum> totals = {};
@@ -135,15 +185,16 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
     if constexpr (kInt8) {
       S::template multiply<Mma>(stages[step % S::kStages], warp_row, warp_column, totals);
     } else {
-      float factors[2 * S::kDown];
+      float factors[2 * S::kDown][kParts];
 #pragma unroll
-      for (int i = 0; i < 2 * S::kDown; ++i) {
-        factors[i] = block_scale(row + 8 * i, step) * Mma::kCorrection;
+      for (int i = 0; i < 2 * S::kDown * kParts; ++i) {
+        factors[i / kParts][i % kParts] =
+            block_scale(row + i / kParts * 8, i % kParts, step) * Mma::kCorrection;
       }
       typename S::template Sums<float> partial = {};
       S::template multiply<Mma>(stages[step % S::kStages], warp_row, warp_column, partial);
       S::for_each_sum([&](int i, int j, int e) {
-        totals[i][j][e] += partial[i][j][e] * factors[2 * i + e / 2];
+        totals[i][j][e] += partial[i][j][e] * factors[2 * i + e / 2][j % kParts];
       });
     }
   }
@@ -152,41 +203,54 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
 #pragma unroll
   for (int i = 0; i < 2 * S::kDown; ++i) rows[i] = row_scale(p, row + 8 * i);
 #pragma unroll
-  for (int j = 0; j < S::kAcross; ++j) {
-    const int left = column + 8 * j;
-    const ColumnScale columns[] = {column_scale(p, left, matrix),
-                                   column_scale(p, left + 1, matrix)};
-    const int32_t column_sums[] = {column_sum(p, left, matrix), column_sum(p, left + 1, matrix)};
+  for (int j = 0; j < S::kAcross; j += kParts) {
+    const int left = column + 8 * j / kParts;
+    ColumnScale columns[kParts][2];
+    int32_t column_sums[kParts][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kParts; ++i) {
+      columns[i / 2][i % 2] = column_scale(product.parts[i / 2], left + i % 2, matrix);
+      column_sums[i / 2][i % 2] = column_sum(product.parts[i / 2], left + i % 2, matrix);
+    }
 #pragma unroll
     for (int i = 0; i < 2 * S::kDown; ++i) {
-      const auto output = [&](int side) {
-        const Sum sum = totals[i / 2][j][i % 2 * 2 + side];
-        return finish(kInt8 ? remove_zero_point(sum, rows[i], column_sums[side]) : sum, rows[i],
-                      columns[side]);
+      const auto result = [&](int part, int side) {
+        const Sum sum = totals[i / 2][j + part][i % 2 * 2 + side];
+        return finish(kInt8 ? remove_zero_point(sum, rows[i], column_sums[part][side]) : sum,
+                      rows[i], columns[part][side]);
       };
-      store_pair(p, row + 8 * i, left, {output(0), output(1)});
+      float2 parts[kParts];
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) parts[part] = {result(part, 0), result(part, 1)};
+      store_pair(p, row + 8 * i, left, join_parts(product, parts));
     }
   }
 }
 
-template <int kSide>
-Status run(const MatmulParams& p, bool widen, const Queue& queue) {
+template <int kSide, class Product>
+Status run(const Product& product, bool widen, const Queue& queue) {
   using S = Shape<kSide>;
-  const auto kernel = p.a.dtype == DType::kInt8 ? portable_kernel<Int8Mma, kSide>
-                      : widen                   ? portable_kernel<WidenedFp8Mma, kSide>
-                                                : portable_kernel<Fp8Mma, kSide>;
-  const int64_t tiles = ceil_div<int64_t>(p.m, kSide) * ceil_div<int64_t>(p.n, kSide);
-  return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue, p,
-                queue.releases_early);
+  const MatmulParams& p = product.parts[0];
+  const auto kernel = math_of(p) == Math::kInt8 ? portable_kernel<Int8Mma, kSide, Product>
+                      : widen                   ? portable_kernel<WidenedFp8Mma, kSide, Product>
+                                                : portable_kernel<Fp8Mma, kSide, Product>;
+  const int64_t tiles =
+      ceil_div<int64_t>(p.m, kSide) * ceil_div<int64_t>(p.n, kSide / Product::kParts);
+  return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue,
+                product, queue.releases_early);
 }
 
 }  // namespace
 
-Status run_portable(const MatmulParams& p, const MatmulPlan& plan, const Queue& queue) {
+template <class Product>
+Status run_portable(const Product& product, const MatmulPlan& plan, const Queue& queue) {
   JQ_REQUIRE(plan.m == plan.n && (plan.m == 0 || plan.m == 32 || plan.m == 128),
              "the portable kernel has m = n = 32 or 128");
   const bool widen = plan.widen || queue.device.code_version < 89;
-  return plan.m == 32 ? run<32>(p, widen, queue) : run<128>(p, widen, queue);
+  return plan.m == 32 ? run<32>(product, widen, queue) : run<128>(product, widen, queue);
 }
+
+template Status run_portable(const PlainProduct&, const MatmulPlan&, const Queue&);
+template Status run_portable(const GatedProduct&, const MatmulPlan&, const Queue&);
 
 }  // namespace jq::cuda

@@ -1,81 +1,122 @@
 // The block scales of the steps in flight, in shared memory.
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
-
-#include "cuda/launch.cuh"
-#include "cuda/matmul/plan.h"
+#include "cuda/matmul/scheduler.cuh"
+#include "cuda/matmul/warp_tiling.cuh"
 
 namespace jq::cuda {
 
-inline constexpr int kScaleSpan = 64;  // a tile starts at a multiple of this many rows of `b`
-
-// Scales are fetched for several steps at a time, because a row's lie together: one step alone
-// would touch a cache line for every row.
-template <int kM, int kN>
+template <class Tiling>
 class alignas(16) ScaleRing {
+  static constexpr int kM = Tiling::kM, kSpan = Tiling::kScaleSpan, kSpans = Tiling::kN / kSpan;
+  static constexpr bool kSwapped = Tiling::kSwapped;
+
  public:
-  static constexpr int kBatch = 8, kSlots = 16;
-  static_assert(kSlots >= kMaxStages + kBatch, "a batch would overwrite scales in use");
-  static_assert(kN / kScaleSpan <= kWarpSize / kBatch);
+  // Scales are fetched for several steps at a time, because a row's lie together: one step alone
+  // would touch a cache line for every row.
+  static constexpr int kBatch = kM > 128 ? 4 : 8, kSlots = 2 * kBatch;
+  // With no more stages than this, a step's scales last until the step after it is released.
+  static constexpr int kMostStages = kSlots - kBatch;
 
-  // Those of one step.
-  struct Scales {
-    const ScaleRing& ring;
-    unsigned slot;
+  // A batch on its way through the registers of one warp. A lane has one step of several rows.
+  class Batch {
+   public:
+    // Rows past the edge get a scale of 0.
+    template <class Product>
+    __device__ __forceinline__ void fetch(const Product& product, Tile tile, int matrix,
+                                          int first_step, int end_step) {
+      const MatmulParams& p = product.parts[0];
+      const int step = min(first_step + lane() % kBatch, end_step - 1);
+#pragma unroll
+      for (int i = 0; i < kOwnSpans; ++i) {
+        const int first = min(own_span(i), kSpans - 1) * kSpan;
+        const int column = min(tile.columns.origin + first % Tiling::kPartColumns, int(p.n) - 1);
+        const MatmulParams& part =
+            product.parts[Tiling::kParts > 1 ? first / Tiling::kPartColumns : 0];
+        b_[i] = part.b_scale.at(column / kScaleBlock, matrix)[step];
+      }
+      int rows = tile.rows.end - row_at(lane() / kBatch);
+      const float* source = p.a_scale.at(tile.rows.origin + row_at(lane() / kBatch)) + step;
+      uint32_t stride = p.a_scale.row_stride;
+      asm volatile("" : "+r"(rows), "+l"(source), "+r"(stride));  // or each load works them out
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        const uint32_t row = row_at(i * kAtOnce);
+        asm volatile(
+            "{ .reg .pred inside; .reg .b64 address; setp.lt.s32 inside, %1, %2; mov.f32 %0, "
+            "0f00000000;\n"
+            "mad.wide.u32 address, %3, %4, %5; @inside ld.global.f32 %0, [address]; }"
+            : "=f"(a_[i])
+            : "r"(row), "r"(rows), "r"(row * uint32_t{sizeof(float)}), "r"(stride), "l"(source));
+      }
+    }
 
-    __device__ float a(int row) const { return ring.a_[row][slot]; }
-    __device__ float b(int span) const { return ring.b_[span][slot]; }
+    // Into the slots from `position` on.
+    __device__ __forceinline__ void store(ScaleRing& ring, unsigned position) const {
+      float* slot = ring.slots_[(position + lane() % kBatch) % kSlots];
+      float* rows = slot + lane() / kBatch;
+#pragma unroll
+      for (int span = 0; span < kOwnSpans; ++span) {
+        if (!kSwapped && own_span(span) < kSpans) slot[kM + own_span(span)] = b_[span];
+#pragma unroll
+        for (int i = 0; i < kOwnRows; ++i) {
+          if (kSwapped) rows[span * kM + i * kAtOnce] = a_[i] * b_[span];
+          if (!kSwapped && span == 0) rows[i * kAtOnce] = a_[i];
+        }
+      }
+    }
+
+   private:
+    static constexpr int kAtOnce = kWarpSize / kBatch, kOwnRows = kM / kAtOnce;
+    static constexpr int kOwnSpans = kSwapped ? kSpans : ceil_div(kSpans, kAtOnce);
+
+    __device__ static int lane() { return threadIdx.x % kWarpSize; }
+    __device__ static int own_span(int i) { return kSwapped ? i : i * kAtOnce + lane() / kBatch; }
+
+    float a_[kOwnRows], b_[kOwnSpans];
   };
 
-  __device__ Scales at(unsigned position) const { return {*this, position % kSlots}; }
-
-  // By a whole warp. Rows past the edge keep old scales; their results are never stored.
-  __device__ void start_load(const MatmulParams& p, int a_row, int b_row, int matrix,
-                             int first_step, int end_step, unsigned position) {
-    // The warp's other work waits for these copies to be issued, so they are as few as can be.
-    if ((first_step | end_step | position | p.a_scale.row_stride) % 4 == 0 &&
-        is_aligned(p.a_scale.data, sizeof(float4))) {
-      start_rows<float4>(p, a_row, first_step, end_step, position);
+  // The factors of one thread's sums in one step: `factors(i)` is that of sum i. As many as fit in
+  // `kRegisters` are read at once, to be there when the sums are.
+  template <int kRegisters>
+  __device__ __forceinline__ auto factors(unsigned position, Place first) const {
+    const float* slot = slots_[position % kSlots];
+    if constexpr (kSwapped) {
+      constexpr int kEarly = std::clamp(kRegisters / 4, 1, kM / 16);
+      const auto* table =
+          reinterpret_cast<const float4*>(slot + first.column / kSpan * kM) + first.row / 2;
+      float4 early[kEarly];
+#pragma unroll
+      for (int i = 0; i < kEarly; ++i) early[i] = table[4 * i];
+      return [=](int i) {
+        const float4 four = i / 8 < kEarly ? early[i / 8] : table[i / 8 * 4];
+        return i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x);
+      };
     } else {
-      start_rows<float>(p, a_row, first_step, end_step, position);
-    }
-    const int span = lane() / kBatch, step = lane() % kBatch;
-    if (span < kN / kScaleSpan && first_step + step < end_step) {
-      const int block = min(b_row + span * kScaleSpan, int(p.n) - 1) / kScaleBlock;
-      start_copy<float>(p.b_scale.at(block, matrix) + first_step + step,
-                        &b_[span][(position + step) % kSlots]);
+      constexpr int kEarly = std::clamp(kRegisters / 2, 1, kSpans);
+      const float2 a = reinterpret_cast<const float2*>(slot)[first.row / 16 * 8 + first.row % 8];
+      float early[kEarly];
+#pragma unroll
+      for (int span = 0; span < kEarly; ++span) early[span] = slot[kM + span];
+      return [=](int i) {
+        const int span = Tiling::offset(i).column / kSpan;
+        return (i / 2 % 2 ? a.y : a.x) * (span < kEarly ? early[span] : slot[kM + span]);
+      };
     }
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-
-  template <class Unit>
-  __device__ static void start_copy(const float* source, float* target) {
-    cute::SM80_CP_ASYNC_CACHEALWAYS<Unit>::copy(*reinterpret_cast<const Unit*>(source),
-                                                *reinterpret_cast<Unit*>(target));
+  // Without swap-AB a slot holds the rows' scales, and then the spans'. With it, a thread has many
+  // rows and one span, so each span has a table of finished factors. Either way a thread's rows are
+  // neighbours, because shared memory has no bandwidth to spare for narrow loads.
+  __device__ static constexpr int row_at(int entry) {
+    return kSwapped ? (entry & ~14) | (entry & 2) << 2 | (entry & 12) >> 1
+                    : (entry & ~15) | (entry & 1) << 3 | (entry & 14) >> 1;
   }
 
-  template <class Unit>
-  __device__ void start_rows(const MatmulParams& p, int a_row, int first_step, int end_step,
-                             unsigned position) {
-    constexpr int kSteps = sizeof(Unit) / sizeof(float), kLanesPerRow = kBatch / kSteps;
-    constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
-    const int step = lane() % kLanesPerRow * kSteps, first_row = lane() / kLanesPerRow;
-    const int rows = first_step + step < end_step ? min(kM, int(p.m) - a_row) : 0;
-    const float* source = p.a_scale.at(a_row + first_row) + first_step + step;
-#pragma unroll 8
-    for (int row = 0; row < kM; row += kRowsAtOnce) {
-      if (first_row + row < rows) {
-        start_copy<Unit>(source, &a_[first_row + row][(position + step) % kSlots]);
-      }
-      source += kRowsAtOnce * p.a_scale.row_stride;
-    }
-  }
-
-  float a_[kM][kSlots + 4];  // the padding spreads a step's scales over the banks
-  float b_[kN / kScaleSpan][kSlots];
+  // The padding spreads a batch's writes over the banks.
+  static constexpr int kEntries = kSwapped ? kSpans * kM : kM + kSpans, kPadding = 32 / kBatch;
+  float slots_[kSlots][(ceil_div(kEntries, kPadding) | 1) * kPadding];
 };
 
 }  // namespace jq::cuda

@@ -26,34 +26,31 @@ Status encode(const Matrix& matrix, Extent extent, int box_rows, CUtensorMap& ma
   if (!encoder) return failed("the CUDA driver is too old for TMA");
 
   // The stride of an axis with one entry is never used, but must still be valid.
-  const int element = size_of(matrix.dtype);
   const cuuint64_t row_bytes =
-      extent.rows > 1 ? matrix.stride * element : round_up<int64_t>(extent.columns * element, 16);
-  const cuuint64_t matrix_bytes = extent.matrices > 1 ? extent.matrix_stride * element : row_bytes;
+      extent.rows > 1 ? matrix.stride : round_up<int64_t>(extent.columns, 16);
+  const cuuint64_t matrix_bytes = extent.matrices > 1 ? extent.matrix_stride : row_bytes;
   const cuuint64_t sizes[] = {cuuint64_t(extent.columns), cuuint64_t(extent.rows),
                               cuuint64_t(extent.matrices)};
   const cuuint64_t strides[] = {row_bytes, matrix_bytes};
-  const cuuint32_t box[] = {cuuint32_t(kBoxBytes / element), cuuint32_t(box_rows), 1};
+  const cuuint32_t box[] = {kBoxBytes, cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   const CUresult result =
-      encoder(&map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-              3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, matrix.data, sizes, strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return failed("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
 }
 
 }  // namespace
 
-Status map_operands(const MatmulParams& p, int a_box_rows, int b_box_rows, OperandMaps& maps) {
-  JQ_TRY(encode(p.a, {p.m, p.k}, a_box_rows, maps.a));
-  const int64_t matrices = p.b_matrix_stride ? p.stack.size : 1;
-  return encode(p.b, {p.n, p.k, matrices, p.b_matrix_stride}, b_box_rows, maps.b);
+Status map_activations(const MatmulParams& p, int box_rows, CUtensorMap& map) {
+  return encode(p.a, {p.m, p.k}, box_rows, map);
 }
 
-Status map_output(const MatmulParams& p, int box_rows, CUtensorMap& map) {
-  return encode(p.out, {p.m, p.n}, box_rows, map);
+Status map_weight(const MatmulParams& p, int box_rows, CUtensorMap& map) {
+  const int64_t matrices = p.b_matrix_stride ? p.stack.size : 1;
+  return encode(p.b, {p.n, p.k, matrices, p.b_matrix_stride}, box_rows, map);
 }
 
 }  // namespace jq::cuda

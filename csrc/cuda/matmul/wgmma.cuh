@@ -3,6 +3,7 @@
 
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <utility>
 
 #include "cuda/launch.cuh"
@@ -14,14 +15,6 @@ inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpRows = 16;
 
-// Each thread holds kWidth / 2 sums of its warp's rows. This is where sum i lies.
-__device__ __forceinline__ int row_of_sum(int i) {
-  return threadIdx.x % kWarpSize / 4 + i / 2 % 2 * 8;
-}
-__device__ __forceinline__ int column_of_sum(int i) {
-  return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-}
-
 // The type in which the tensor cores sum.
 template <Math kMath>
 using SumOf = std::conditional_t<kMath == Math::kInt8, uint32_t, float>;
@@ -32,21 +25,24 @@ __device__ __forceinline__ float to_float(float sum) { return sum; }
 template <class Sum, int kWidth>
 struct Instruction;
 
-#define JQ_DEFINE_WIDTH(width)                                                                  \
-  template <>                                                                                   \
-  struct Instruction<uint32_t, width> : cute::SM90::GMMA::MMA_64x##width##x32_S32S8S8_SS_TN {}; \
-  template <>                                                                                   \
-  struct Instruction<float, width> : cute::SM90::GMMA::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<> {}
+#define JQ_FP8_WIDTH(width) \
+  template <>               \
+  struct Instruction<float, width> : cute::SM90::GMMA::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<> {};
+#define JQ_WIDTH(width) \
+  JQ_FP8_WIDTH(width)   \
+  template <>           \
+  struct Instruction<uint32_t, width> : cute::SM90::GMMA::MMA_64x##width##x32_S32S8S8_SS_TN {};
 
-JQ_DEFINE_WIDTH(16);
-JQ_DEFINE_WIDTH(32);
-JQ_DEFINE_WIDTH(64);
-JQ_DEFINE_WIDTH(128);
-JQ_DEFINE_WIDTH(192);
-JQ_DEFINE_WIDTH(256);
-#undef JQ_DEFINE_WIDTH
+// clang-format off
+JQ_WIDTH(16)  JQ_WIDTH(32)  JQ_WIDTH(48)  JQ_WIDTH(64)  JQ_WIDTH(80)  JQ_WIDTH(96)
+JQ_WIDTH(112) JQ_WIDTH(128) JQ_WIDTH(144) JQ_WIDTH(160) JQ_WIDTH(176) JQ_WIDTH(192)
+JQ_WIDTH(208) JQ_WIDTH(224) JQ_WIDTH(240) JQ_WIDTH(256)
+JQ_FP8_WIDTH(104) JQ_FP8_WIDTH(120)  // halves of 208 and 240
+// clang-format on
+#undef JQ_WIDTH
+#undef JQ_FP8_WIDTH
 
-inline constexpr int kAddressUnit = 16;  // bytes, in which wgmma counts shared memory
+    inline constexpr int kAddressUnit = 16;  // bytes, in which wgmma counts shared memory
 
 __device__ __forceinline__ uint32_t tile_address(const void* tile) {
   return (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / kAddressUnit;

@@ -1,0 +1,77 @@
+#include "cuda/matmul/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/matmul/tiles.h"
+
+namespace jq::cuda {
+namespace {
+
+// In nanoseconds, fitted on an H200 to rank plans. A line is one row's 128 bytes of a step.
+constexpr float kFixed = 1530;           // to start, and to wait for the first loads
+constexpr float kFirstLine = 3.37;       // more for each line of the first stage
+constexpr float kTensorLine = 0.632;     // for each line along the width, in each warpgroup
+constexpr float kSharedLine = 0.218;     // for each line written to or read from shared memory
+constexpr float kL2Line = 0.123;         // for each line from L2, when the whole chip is reading
+constexpr float kFactorLine = 0.228;     // more in `kTensorLine` for swap-AB's block scales
+constexpr float kPairing = 19.1;         // for each step in which two blocks wait for each other
+constexpr float kLatency = 222;          // for each step, shared among the stages
+constexpr float kCrowding = 2.99;        // a factor for two blocks on one multiprocessor
+constexpr float kStagedOutput = 0.0492;  // for each output of a tile that another follows
+constexpr float kLastOutput = 0.0922;    // for each of the last tile, when the whole chip stores
+constexpr float kExchange = 68, kExchangedSum = 0.242;  // in split-K
+constexpr float kMemoryFactor = 1.06;                   // on the peak rate
+
+// More rows leave no room for the sums of a split beside a float32 output.
+constexpr int kMostSplitRows = 192;
+
+}  // namespace
+
+float estimate_time(const MatmulParams& p, int parts, const MatmulPlan& plan,
+                    const Device& device) {
+  const TileShape shape = {plan.m, plan.n, bool(plan.swap)};
+  const int64_t down = ceil_div<int64_t>(p.m, plan.m),
+                all_steps = ceil_div<int64_t>(p.k, kTileDepth);
+  const int64_t tiles =
+      ceil_div<int64_t>(down, plan.share_b) * ceil_div<int64_t>(p.n, plan.n / parts * plan.share_a);
+  const int64_t room = device.clusters[plan.cluster()];
+  if (!room || down < plan.share_b) return INFINITY;
+  const int64_t waves = ceil_div(tiles, room * shape.residents());
+  if (plan.split > 1 && (waves > 1 || all_steps < 2 * plan.split || plan.m > kMostSplitRows)) {
+    return INFINITY;
+  }
+
+  const int control_bytes = p.block_scaled ? 12288 : 3072;
+  const int output_bytes = plan.m * staged_row_bytes(plan.n, std::max(2, size_of(p.out.dtype)));
+  const int stage_room =
+      device.shared_bytes / shape.residents() - control_bytes - (waves > 1 ? output_bytes : 0);
+  const int stages = std::min(kMaxStages, stage_room / ((plan.m + plan.n) * kTileDepth));
+  if (stages < 3) return INFINITY;
+
+  const int64_t running = ceil_div(tiles, waves);
+  const float busy_share = std::min(1.0f, float(running * plan.cluster()) / device.multiprocessors);
+  const float rows = ceil_div(p.m, round_up<int64_t>(down, plan.share_b));
+  const float steps = ceil_div<int64_t>(all_steps, plan.split), outputs = rows * plan.n;
+
+  // Shared memory is as near its limit as the tensor cores: each warpgroup reads the whole width.
+  const Math math = math_of(p);
+  const bool promotes = math == Math::kFp8 || math == Math::kFp8Block;
+  const int pieces = promotes && shape.width() > (p.block_scaled ? 192 : 208) ? 2 : 1;
+  const float width_lines = shape.height() / 64 * shape.width();
+  float step = width_lines * (kTensorLine + (p.block_scaled && plan.swap ? kFactorLine : 0)) +
+               kSharedLine * (width_lines + pieces * shape.height() + rows + plan.n) +
+               kL2Line * busy_share * (rows / plan.share_a + plan.n / plan.share_b);
+  if (running > room) step *= kCrowding;
+  step += kLatency / stages + (plan.share_a * plan.share_b > 1 ? kPairing : 0);
+
+  const float compute = waves * steps * step + (waves - 1) * kStagedOutput * plan.m * plan.n;
+  const float memory = float(p.m + parts * p.n) * p.k / (kMemoryFactor * device.memory_rate);
+  const float exchange =
+      plan.split > 1 ? kExchange + kExchangedSum * outputs * (plan.split - 1) / plan.split : 0;
+  // Computing and reading overlap, but not wholly when they take about as long.
+  return kFixed + kFirstLine * (rows + plan.n) + std::sqrt(compute * compute + memory * memory) +
+         exchange + kLastOutput * busy_share * outputs / plan.split;
+}
+
+}  // namespace jq::cuda

@@ -1,0 +1,130 @@
+// The warps that fill a block's pipeline: one with the operands, and one with their block scales.
+#pragma once
+
+#include "cuda/matmul/pipeline.cuh"
+#include "cuda/matmul/scale_ring.cuh"
+#include "cuda/matmul/tensor_map.h"
+
+namespace jq::cuda {
+
+template <int kParts>
+struct OperandMaps {
+  CUtensorMap a, b[kParts];
+  int step_bytes;  // of one box of each
+};
+
+// Loads an operand's box for one step. Two blocks that share it take turns to load it for both.
+__device__ __forceinline__ void load_box(const CUtensorMap& map, bool shared, uint64_t* barrier,
+                                         cute::TMA::CacheHintSm90 hint, void* target, int step,
+                                         int row, int matrix) {
+  const int k = step * kTileDepth, rank = cute::block_rank_in_cluster();
+  if (!shared) {
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(hint), target, k, row, matrix);
+  } else if ((step ^ rank) % 2 == 0) {
+    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11 << (rank & ~1), uint64_t(hint),
+                                           target, k, row, matrix);
+  }
+}
+
+template <class Tiling, class Product>
+struct Loader {
+  using Pipe = Pipeline<Tiling::kM, Tiling::kN>;
+  using Maps = OperandMaps<Product::kParts>;
+
+  const Product& product;
+  const TileScheduler& scheduler;
+  Pipe& pipeline;
+
+  // The weight's first `head_start` steps are loaded without waiting for the previous kernel.
+  __device__ void load_operands(const Maps& maps, int head_start, bool releases_early) const {
+    if (!cute::elect_one_sync()) return;
+    // With few rows this thread's instructions set the pace, so the usual case has its own loop.
+    if (scheduler.sharers() == 1) return load_tiles<false>(maps, head_start, releases_early);
+    load_tiles<true>(maps, head_start, releases_early);
+    pipeline.wait_for_sharers();
+  }
+
+  // Each batch is fetched while the steps of the one before it pass.
+  __device__ void load_block_scales(ScaleRing<Tiling>& ring) const {
+    const int matrix = product.parts[0].stack.read();
+    const int first = scheduler.first_step(), end = first + scheduler.steps();
+    int stored = 0;  // steps whose scales are in the ring, and whose stages are yet to be told
+    const auto pass_steps = [&] {
+#pragma unroll 1
+      for (; stored > 0; --stored, pipeline.advance()) {
+        pipeline.wait_until_released();
+        arrive_as_warp(pipeline.filled());
+      }
+    };
+#pragma unroll 1
+    for (int index = scheduler.first(); scheduler.has(index); index = scheduler.next(index)) {
+      const Tile tile = scheduler.tile(index);
+#pragma unroll 1
+      for (int step = first; step < end; step += ring.kBatch) {
+        typename ScaleRing<Tiling>::Batch batch;
+        batch.fetch(product, tile, matrix, step, end);
+        pass_steps();
+        pipeline.wait_until_released();
+        batch.store(ring, pipeline.position());
+        arrive_as_warp(pipeline.filled());
+        pipeline.advance();
+        stored = min(ring.kBatch, end - step) - 1;
+      }
+    }
+    pass_steps();
+  }
+
+ private:
+  template <bool kPaired>
+  __device__ __forceinline__ void load_tiles(const Maps& maps, int head_start,
+                                             bool releases_early) const {
+    using enum cute::TMA::CacheHintSm90;
+    // With few rows, all the blocks that need a tile of the weight read it at about the same time.
+    const auto weight_hint = int(product.parts[0].m) <= 512 ? EVICT_FIRST : EVICT_NORMAL;
+    const bool shares_a = kPaired && scheduler.shares_a(), shares_b = kPaired && !shares_a;
+    const int first = scheduler.first_step(), end = first + scheduler.steps();
+    Tile tile = scheduler.tile(scheduler.first());
+    // Keeps the compiler from putting these off until after the wait.
+    asm volatile("" ::"r"(first), "r"(end), "r"(tile.rows.origin), "r"(tile.columns.origin));
+
+    if (!head_start) begin_kernel(releases_early);
+    const int matrix = product.parts[0].stack.read();
+    const auto load_weight = [&](const Pipe& at, int step) {
+#pragma unroll
+      for (int part = 0; part < Product::kParts; ++part) {
+        load_box(maps.b[part], shares_b, at.filled_word(), weight_hint,
+                 at.stage().b[part * Tiling::kPartColumns], step, tile.columns.origin,
+                 product.parts[part].b_matrix_stride ? matrix : 0);
+      }
+    };
+    const auto finish_step = [&](int step) {
+      load_box(maps.a, shares_a, pipeline.filled_word(), EVICT_NORMAL, pipeline.stage().a, step,
+               tile.rows.origin, 0);
+      pipeline.filled().arrive_and_expect_tx(maps.step_bytes);
+      pipeline.advance();
+    };
+
+    int step = first;
+    if (head_start) {
+      Pipe ahead = pipeline;
+#pragma unroll 1
+      for (int i = 0; i < head_start; ++i, ahead.advance()) load_weight(ahead, first + i);
+      begin_kernel(releases_early);
+#pragma unroll 1
+      for (; step < first + head_start; ++step) finish_step(step);
+    }
+#pragma unroll 1
+    for (int index = scheduler.first();; tile = scheduler.tile(index), step = first) {
+#pragma unroll 1
+      for (; step < end; ++step) {
+        pipeline.wait_until_released();
+        load_weight(pipeline, step);
+        finish_step(step);
+      }
+      index = scheduler.next(index);
+      if (!scheduler.has(index)) break;
+    }
+  }
+};
+
+}  // namespace jq::cuda
