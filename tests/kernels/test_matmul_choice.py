@@ -33,7 +33,7 @@ def random_operand(maths, rows, k, *, is_weight):
     zero_point = None
     if maths == "int8_zero_point" and not is_weight:
         zero_point = torch.randint(-128, 128, counts, dtype=torch.int32, device="cuda")
-    return jq.Quantized(values, scale, zero_point, group=group)
+    return jq.Quantized(values, scale, zero_point=zero_point, group=group)
 
 
 class Product:
