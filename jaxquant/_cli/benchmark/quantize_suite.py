@@ -78,16 +78,21 @@ def _few_row_cases(setting: Setting, shape: Shape) -> Iterator[Case]:
 def cases(setting: Setting) -> Iterator[Case]:
     if setting.gpu:
         large, weight = [(4096, 4096), (16384, 8192)], (4096, 14336)
+        unaligned = (4096, 5138)
         awkward = {(4096, 5137): "plain", (4096, 2 * 1562): "silu"}
         awkward |= {(262144, 128): "plain", (256, 131072): "plain"}
     else:
         large, weight = [(256, 1024)], (256, 896)
+        unaligned = (64, 5138)
         awkward = {(64, 5137): "plain", (64, 2 * 1562): "silu"}
     for shape in large:
         yield from _large_cases(setting, shape)
     for shape, producer in awkward.items():
         for dtype in DTYPES:
             yield _case(setting, shape, Quantizer(producer, "row", dtype), COPY, XLA, COMPILE)
+    for kind in (("rms", "row"), ("silu", "row"), ("plain", "1x128")):
+        for dtype in DTYPES:
+            yield _case(setting, unaligned, Quantizer(*kind, dtype), COPY)
     for mode, dtype in (("row", "int8"), ("row", "fp8"), ("128x128", "fp8")):
         yield _case(setting, weight, Quantizer("weight", mode, dtype), XLA)
     for rows in (1, 16):
