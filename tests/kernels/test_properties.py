@@ -113,7 +113,8 @@ def test_plans_that_the_random_shapes_miss(on, dice, plan, guard_bands_are_intac
     size = Draws(dice, on.framework).size
     for maths in data.MATHS:
         m, n, k = (max(size(most), 1) for most in (300, 300, 600))
-        check_matmul(on, maths, m, n, k, [dice.pick(*data.FLOATS)], plan=plan)
+        own = plan.replace("n=256", "n=80") if maths == "fp8_fast" else plan  # its widest
+        check_matmul(on, maths, m, n, k, [dice.pick(*data.FLOATS)], plan=own)
         assert guard_bands_are_intact()
 
 

@@ -6,7 +6,7 @@ import pytest
 from jaxquant import vllm_ops as ops
 
 from support import data, oracle
-from support.checks import assert_product, assert_same_bits
+from support.checks import assert_same_bits, relative_error
 from support.oracle import F32
 
 X = data.floats((8, 256))
@@ -143,8 +143,13 @@ def test_tma_aligned_scales_feed_the_product(on, shape, column_major, strides):
     )
     assert_results(on.get(got), q.values, q.scale)
     assert on.framework == "jax" or got[1].stride() == strides
-    product = on.call(ops.cutlass_scaled_mm, got[0], b.values.T, got[1], b.scale.T, "float32")
-    assert_product(product, oracle.scaled_matmul(q, b), "float32")
+    product, with_dense_scales = (
+        on.call(ops.cutlass_scaled_mm, got[0], b.values.T, scale, b.scale.T, "float32")
+        for scale in (got[1], q.scale)
+    )
+    assert_same_bits(product, with_dense_scales, "product")
+    # Tensor cores cannot add these codes exactly.
+    assert relative_error(product, oracle.scaled_matmul(q, b).exact) < 1e-3
 
 
 @pytest.mark.only("torch")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._api.quantized import Quantized
-from jaxquant._basics.groups import Group, group_counts
+from jaxquant._basics.groups import BLOCK, Group, group_counts
 from jaxquant._basics.types import Array, Shape, dtype_name
 
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
@@ -16,11 +16,16 @@ _PRODUCER_SLACK = 0.02  # a fused producer rounds to bfloat16 up to three times
 
 
 def _tiles(x: Array, counts: Shape) -> Array:
-    return x.reshape(counts[0], x.shape[0] // counts[0], counts[1], x.shape[1] // counts[1])
+    """Only blocks can end short, and those are filled with zeros."""
+    (m, k), (down, across) = x.shape, counts
+    rows, columns = (size // n if n in (1, size) else BLOCK for size, n in ((m, down), (k, across)))
+    x = jnp.pad(x, ((0, down * rows - m), (0, across * columns - k)))
+    return x.reshape(down, rows, across, columns)
 
 
 def _times(x: Array, scale: Array) -> Array:
-    return (_tiles(x, scale.shape) * scale[:, None, :, None]).reshape(x.shape)
+    tiles = _tiles(x, scale.shape) * scale[:, None, :, None]
+    return jax.lax.collapse(jax.lax.collapse(tiles, 2), 0, 2)[: x.shape[0], : x.shape[1]]
 
 
 def dynamic_scale(x: Array, dtype: str, group: Group) -> Array:
