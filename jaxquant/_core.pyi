@@ -48,6 +48,7 @@ def cached_onednn_primitives() -> int:
 def cuda_devices() -> list[tuple[str, int, int, str]]:
     """The name, compute capability (90 for 9.0), multiprocessors and kernels of each GPU."""
 
+def xla_sequence_handlers() -> dict[str, Any]: ...
 def cuda_launch_counts() -> tuple[int, int]:
     """The launches that released the next kernel at their end, and early. Only with CUDA."""
 

@@ -10,6 +10,7 @@ namespace jq {
 namespace nb = nanobind;
 
 nb::dict xla_handlers(const Operation& operation);  // by platform
+nb::dict xla_sequence_handlers();
 void bind_dlpack(nb::module_& module);
 
 // An unknown option is refused, since it may come from a later release and change the result.

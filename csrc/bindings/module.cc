@@ -55,6 +55,7 @@ NB_MODULE(_core, module) {
       .def_ro("options", &jq::Operation::options)
       .def("xla_handlers", jq::xla_handlers);
   module.def("operations", jq::operations, nanobind::rv_policy::reference);
+  module.def("xla_sequence_handlers", jq::xla_sequence_handlers);
   jq::bind_dlpack(module);
   module.def("cpu_kernels", jq::cpu::describe);
   module.def("cpu_levels", jq::cpu::level_names);

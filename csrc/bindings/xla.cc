@@ -1,11 +1,8 @@
 // The XLA FFI adapter: one handler for each operation and platform.
-#include "bindings/bindings.h"
-#include "xla/ffi/api/ffi.h"
+#include "bindings/xla.h"
 
 namespace jq {
 namespace {
-
-namespace ffi = xla::ffi;
 
 DType to_dtype(ffi::DataType type) {
   switch (type) {
@@ -20,12 +17,6 @@ DType to_dtype(ffi::DataType type) {
   }
 }
 
-Array to_array(const ffi::AnyBuffer& buffer) {
-  const auto shape = buffer.dimensions();
-  const DType dtype = to_dtype(buffer.element_type());
-  return {buffer.untyped_data(), dtype, {shape.begin(), shape.size()}, nullptr};
-}
-
 std::optional<OptionValue> to_option(const ffi::Dictionary& attributes, std::string_view name) {
   if (attributes.contains<int64_t>(name)) return *attributes.get<int64_t>(name);
   if (attributes.contains<double>(name)) return *attributes.get<double>(name);
@@ -33,25 +24,20 @@ std::optional<OptionValue> to_option(const ffi::Dictionary& attributes, std::str
   return {};
 }
 
-// XLA has no optional buffers: bit i of the attribute `present` says that operand i is passed.
 Status to_call(const Operation& operation, ffi::RemainingArgs inputs, ffi::RemainingRets results,
                ffi::Dictionary attributes, Call& call) {
-  for (const std::string_view name : attributes) {
-    if (name != "present") JQ_TRY(set_option(operation, name, to_option(attributes, name), call));
-  }
-  const auto present = attributes.get<int64_t>("present");
-  JQ_REQUIRE(present.has_value() && *present >> operation.operand_count() == 0,
-             "present is missing, or names an unknown operand");
+  int64_t present;
+  JQ_TRY(read_attributes(operation, attributes, call, present));
 
   size_t next_input = 0, next_result = 0;
   for (const auto& [name, slot] : operation.inputs) {
-    if (!(*present >> slot & 1)) continue;
+    if (!(present >> slot & 1)) continue;
     const auto buffer = inputs.get<ffi::AnyBuffer>(next_input++);
     JQ_REQUIRE(buffer.has_value(), "the call has too few inputs");
     call.operands[slot] = to_array(*buffer);
   }
   for (const auto& [name, slot] : operation.outputs) {
-    if (!(*present >> slot & 1)) continue;
+    if (!(present >> slot & 1)) continue;
     auto buffer = results.get<ffi::AnyBuffer>(next_result++);
     JQ_REQUIRE(buffer.has_value(), "the call has too few results");
     call.operands[slot] = to_array(**buffer);
@@ -61,38 +47,21 @@ Status to_call(const Operation& operation, ffi::RemainingArgs inputs, ffi::Remai
   return {};
 }
 
-ffi::Error handle(const Operation& operation, const Backend& backend, ffi::RemainingArgs inputs,
-                  ffi::RemainingRets results, ffi::Dictionary attributes) {
-  Call call;
-  Status status = with_name(operation, to_call(operation, inputs, results, attributes, call));
-  if (status.ok()) status = run(operation, call, backend);
-  if (status.ok()) return ffi::Error::Success();
-  return status.code == Status::kInvalid ? ffi::Error::InvalidArgument(status.message)
-                                         : ffi::Error::Internal(status.message);
-}
+struct HandleOperation {
+  const Operation& operation;
 
-const ffi::Ffi* bind_cpu(const Operation& operation) {
-  const auto run = [&operation](auto... call) {
-    return handle(operation, cpu::CpuBackend(cpu::Threading::kOwnPool), call...);
-  };
-  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(run).release();
-}
-
-#if JQ_WITH_CUDA
-const ffi::Ffi* bind_cuda(const Operation& operation) {
-  const auto run = [&operation](cuda::Stream stream, auto... call) {
-    return handle(operation, cuda::CudaBackend(stream, /*releases_early=*/false), call...);
-  };
-  auto with_stream = ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cuda::Stream>>();
-  auto binding = std::move(with_stream).RemainingArgs().RemainingRets().Attrs();
-  return binding.To(run, {ffi::Traits::kCmdBufferCompatible}).release();
-}
-#endif
+  Status operator()(const Backend& backend, ffi::RemainingArgs inputs, ffi::RemainingRets results,
+                    ffi::Dictionary attributes) const {
+    Call call;
+    JQ_TRY(with_name(operation, to_call(operation, inputs, results, attributes, call)));
+    return run(operation, call, backend);
+  }
+};
 
 // XLA takes a plain function with no context, so each operation needs a function of its own.
 template <auto kBind, size_t kIndex>
 XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
-  static const ffi::Ffi* handler = kBind(operations()[kIndex]);
+  static const ffi::Ffi* handler = kBind({operations()[kIndex]});
   return handler->Call(frame);
 }
 
@@ -104,12 +73,36 @@ nb::capsule capsule_for(const Operation& operation, std::index_sequence<kIndices
 
 }  // namespace
 
+Array to_array(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  const DType dtype = to_dtype(buffer.element_type());
+  return {buffer.untyped_data(), dtype, {shape.begin(), shape.size()}, nullptr};
+}
+
+ffi::Error to_error(const Status& status) {
+  if (status.ok()) return ffi::Error::Success();
+  return status.code == Status::kInvalid ? ffi::Error::InvalidArgument(status.message)
+                                         : ffi::Error::Internal(status.message);
+}
+
+Status read_attributes(const Operation& operation, const ffi::Dictionary& attributes, Call& call,
+                       int64_t& present) {
+  for (const std::string_view name : attributes) {
+    if (name != "present") JQ_TRY(set_option(operation, name, to_option(attributes, name), call));
+  }
+  const auto bits = attributes.get<int64_t>("present");
+  JQ_REQUIRE(bits.has_value() && *bits >> operation.operand_count() == 0,
+             "present is missing, or names an unknown operand");
+  present = *bits;
+  return {};
+}
+
 nb::dict xla_handlers(const Operation& operation) {
   constexpr auto kRoom = std::make_index_sequence<32>();  // for this many operations
   nb::dict handlers;
-  handlers["cpu"] = capsule_for<bind_cpu>(operation, kRoom);
+  handlers["cpu"] = capsule_for<bind_cpu<HandleOperation>>(operation, kRoom);
 #if JQ_WITH_CUDA
-  handlers["CUDA"] = capsule_for<bind_cuda>(operation, kRoom);
+  handlers["CUDA"] = capsule_for<bind_cuda<HandleOperation>>(operation, kRoom);
 #endif
   return handlers;
 }

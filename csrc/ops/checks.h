@@ -22,6 +22,7 @@ struct Array {
   DType dtype;
   std::span<const int64_t> shape;
   const int64_t* strides;
+  bool is_ready = false;  // no kernel that may still be running writes it
 
   int rank() const { return int(shape.size()); }
 

@@ -103,6 +103,7 @@ struct Product : Arguments {
     JQ_TRY(as_scratch(a_scratch, p.m, p, p.a_scratch));
     JQ_TRY(as_scratch(b_scratch, p.n, p, p.b_scratch));
     if (scaled) JQ_TRY(read_scales(p));
+    p.b_is_ready = b->is_ready && (!index || index->is_ready);
     return as_optional_vector(bias, p.n, p.bias);
   }
 
@@ -240,7 +241,7 @@ struct GatedMatmul : Product {
     if (!p.gate.m || !p.gate.n) return {};
     JQ_TRY(quantize(backend, floats, p.gate));
     p.up.out = p.gate.out;
-    p.up.b_is_ready = p.gate.b_is_ready;
+    if (floats.dtype != DType::kOther) p.up.b_is_ready = p.gate.b_is_ready;
     return backend.gated_matmul(p, plan);
   }
 

@@ -5,7 +5,7 @@ This primitive appears only while those of primitives.py are lowered.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +23,20 @@ from jaxquant._ops.operation import Operation, Spec
 _NATIVE = {each.name: each for each in _core.operations()}
 TARGETS = {name: f"jaxquant_{name}_v{each.version}" for name, each in _NATIVE.items()}
 
-_KERNEL = Primitive("jaxquant_kernel")
-_KERNEL.multiple_results = True
+KERNEL = Primitive("jaxquant_kernel")
+KERNEL.multiple_results = True
+
+
+class NativeCall(NamedTuple):
+    name: str
+    attributes: dict[str, Any]
+    written: list[Any]  # the types of the results, and then of the scratch arrays
+    aliases: dict[int, int]  # from an input to the result that takes over its memory
 
 
 def run_kernel(operation: Operation, options: Any, **inputs: Array | None) -> Results:
     call, arrays = as_call(operation, options, inputs)
-    return with_absent(_KERNEL.bind(*arrays, call=call), call.outputs(arrays))
+    return with_absent(KERNEL.bind(*arrays, call=call), call.outputs(arrays))
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -64,29 +71,31 @@ def _attribute(value: bool | int | float | str) -> Any:
     return np.float64(value) if isinstance(value, float) else np.int64(value)
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
-    RULES[call.operation].check_platform(call.options, platform)
+def native_call(call: Call, avals: Sequence[Any]) -> NativeCall:
     native = _NATIVE[call.operation.name]
-    if platform not in native.xla_handlers():
-        raise ValueError(NO_CUDA_MESSAGE)
-    outputs = call.outputs(ctx.avals_in)
+    outputs = call.outputs(avals)
     written = outputs.results + outputs.scratch
     bits = [bit for name, bit in native.inputs if name in call.names]
     bits += [bit for (_, bit), spec in zip(native.outputs, written, strict=False) if spec]
-    attributes = {**call.options._asdict(), "present": sum(1 << bit for bit in bits)}
-    results = jax.ffi.ffi_lowering(TARGETS[native.name])(
-        ctx.replace(avals_out=_avals(written)),
-        *operands,
-        **{name: _attribute(value) for name, value in attributes.items()},
-    )
-    return results[: len(ctx.avals_out)]
+    options = {**call.options._asdict(), "present": sum(1 << bit for bit in bits)}
+    attributes = {name: _attribute(value) for name, value in options.items()}
+    return NativeCall(native.name, attributes, _avals(written), {})
+
+
+def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
+    RULES[call.operation].check_platform(call.options, platform)
+    if platform not in _NATIVE[call.operation.name].xla_handlers():
+        raise ValueError(NO_CUDA_MESSAGE)
+    name, attributes, written, _ = native_call(call, ctx.avals_in)
+    lower = jax.ffi.ffi_lowering(TARGETS[name])
+    return lower(ctx.replace(avals_out=written), *operands, **attributes)[: len(ctx.avals_out)]
 
 
 for _name, _target in TARGETS.items():
     for _platform, _handler in _NATIVE[_name].xla_handlers().items():
         jax.ffi.register_ffi_target(_target, _handler, platform=_platform)
 
-_KERNEL.def_abstract_eval(_abstract_eval)
-batching.primitive_batchers[_KERNEL] = _batch
-mlir.register_lowering(_KERNEL, functools.partial(_lower, "cpu"), platform="cpu")
-mlir.register_lowering(_KERNEL, functools.partial(_lower, "CUDA"), platform="cuda")
+KERNEL.def_abstract_eval(_abstract_eval)
+batching.primitive_batchers[KERNEL] = _batch
+mlir.register_lowering(KERNEL, functools.partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(KERNEL, functools.partial(_lower, "CUDA"), platform="cuda")

@@ -89,7 +89,7 @@ def _run_reference(operation: Operation, options: Any, **inputs: Array) -> Resul
     return reference(options, **inputs)
 
 
-def _on_one_device(call: Call, platform: str | None) -> Callable[..., list[Array]]:
+def on_one_device(call: Call, platform: str | None) -> Callable[..., list[Array]]:
     run_here = run_kernel if platform else _run_reference
     if expand := RULES[call.operation].expand:
         return expand(run_here, call, platform)
@@ -101,7 +101,7 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
     mesh = _mesh_of(ctx.avals_in)
     avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
     context = ctx.module_context.axis_context
-    function = _on_one_device(call, platform)
+    function = on_one_device(call, platform)
     if mesh.explicit_axes:
         function = sharding.over_explicit_axes(run, call, ctx.avals_in, mesh, context)
         avals = [

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxquant._basics.types import Array
 from jaxquant.llama._config import Config
-from jaxquant.llama._fused_step import fused_step, has_kernel
 
 # Each is [B * kv_heads, positions, head_dim]. Given a batch axis of 1, XLA copies it on a CPU.
 KeysAndValues: TypeAlias = tuple[Array, Array]
@@ -108,7 +107,7 @@ def _attend_from_one(q: Array, k: Array, v: Array, position: Array, window: int 
     return jax.lax.platform_dependent(*operands, cpu=_attend_in_chunks, default=_attend_at_once)
 
 
-def _attend_with_xla(
+def attend(
     config: Config,
     flash: bool,
     qkv: Array,
@@ -116,6 +115,7 @@ def _attend_with_xla(
     past: KeysAndValues | None,
     position: Array,
 ) -> tuple[Array, KeysAndValues]:
+    """Attends over a whole sequence; or, given `past`, from one token at `position`."""
     batch, length, _ = qkv.shape
     heads = qkv.reshape(batch, length, -1, config.head_dim)
     q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
@@ -133,26 +133,3 @@ def _attend_with_xla(
         )
         out = _attend_from_one(q, *present, position, config.window)
     return out.reshape(batch, length, -1).astype(qkv.dtype), present
-
-
-def attend(
-    config: Config,
-    flash: bool,
-    qkv: Array,
-    rotation: tuple[Array, Array],
-    past: KeysAndValues | None,
-    position: Array,
-) -> tuple[Array, KeysAndValues]:
-    """Attends over a whole sequence; or, given `past`, from one token at `position`."""
-    with_xla = functools.partial(_attend_with_xla, config, flash)
-    if past is None or not (flash and has_kernel(config.head_dim)):
-        return with_xla(qkv, rotation, past, position)
-
-    @jax.custom_jvp
-    def fused(
-        qkv: Array, rotation: tuple[Array, Array], past: KeysAndValues, position: Array
-    ) -> tuple[Array, KeysAndValues]:
-        return fused_step(qkv, past, rotation, position, None, window=config.window, eps=config.eps)
-
-    fused.defjvp(functools.partial(jax.jvp, with_xla))
-    return fused(qkv, rotation, past, position)

@@ -37,7 +37,6 @@ def fused_step(
         TARGETS["decode_attention"],
         [jax.ShapeDtypeStruct(shape, qkv.dtype) for shape in shapes],
         input_output_aliases={1: 1, 2: 2},
-        vmap_method="sequential",
     )
     out, keys, values = call(
         qkv.reshape(batch, -1, head_dim),

@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._basics.types import INTEGERS, Array, check_dtype
+from jaxquant._jax.sequence import in_sequence
+from jaxquant._jax.shortcut import with_shortcut
 from jaxquant.llama._attention import KeysAndValues, attend, rotation_at
 from jaxquant.llama._config import Config
+from jaxquant.llama._fused_step import fused_step, has_kernel
 from jaxquant.llama._linear import Linear, add_rms_norm, gated_of_norm, share_codes
 
 
@@ -36,6 +39,8 @@ def run_block(
     rotation: tuple[Array, Array],
     past: KeysAndValues | None = None,
     position: Array = None,
+    *,
+    fused: bool = False,
 ) -> tuple[Array, Array, KeysAndValues]:
     """The stream is `x + residual`, in and out: each sum is left to the next fused norm."""
 
@@ -47,7 +52,12 @@ def run_block(
         return jnp.concatenate(outputs, axis=-1), sums[0]
 
     qkv, residual = project(block.qkv, x, residual, block.attention_norm)
-    attended, present = attend(config, flash, qkv, rotation, past, position)
+    if fused and past:
+        attended, present = fused_step(
+            qkv, past, rotation, position, None, window=config.window, eps=config.eps
+        )
+    else:
+        attended, present = attend(config, flash, qkv, rotation, past, position)
     x = block.out(attended)
     if share_codes(block.gate_up):
         hidden, residual = gated_of_norm(block.gate_up, x, residual, block.mlp_norm, config.eps)
@@ -57,7 +67,13 @@ def run_block(
 
 
 # Unrolled, so that blocks may differ in scheme; jitted, so that those alike are traced once.
-_run_block = jax.jit(run_block, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_block(config: Config, flash: bool, decoding: bool, *arguments: Any) -> Any:
+    usual = functools.partial(run_block, config, flash)
+    if not (decoding and flash and has_kernel(config.head_dim)):
+        return usual(*arguments)
+    fused = in_sequence(functools.partial(usual, fused=True), "cuda")
+    return with_shortcut(usual, fused, *arguments)
 
 
 @jax.tree_util.register_dataclass
@@ -184,9 +200,8 @@ def hidden_states(
     rotation = rotation_at(config, position + jnp.arange(tokens.shape[1]))
     present = []
     for index, block in enumerate(model._blocks):
-        x, residual, keys_and_values = _run_block(
-            config, model._flash, block, x, residual, rotation, past and past[index], position
-        )
+        arguments = block, x, residual, rotation, past and past[index], position
+        x, residual, keys_and_values = _run_block(config, model._flash, bool(past), *arguments)
         present.append(keys_and_values)
     return add_rms_norm(x, residual, model._norm, config.eps)[0], present
 

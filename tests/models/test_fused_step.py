@@ -1,16 +1,21 @@
 """The kernel for a decoding step's attention."""
 
+import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxquant.llama import _attention
+import jaxquant as jq
+from jaxquant._cli.benchmark.decoder_suite import random_llama
+from jaxquant.llama import _attention, _model
 from jaxquant.llama._config import Config
 from jaxquant.llama._fused_step import fused_step
 
+from support import data
 from support.checkpoints import log_softmax
 from support.checks import relative_error
 
@@ -76,16 +81,53 @@ def test_the_kernel_matches_numpy(
         np.testing.assert_array_equal(present, past)
 
 
-def test_a_step_is_one_kernel_and_has_xlas_gradient(monkeypatch):
-    monkeypatch.setattr(_attention, "has_kernel", lambda head_dim: True)
-    config = Config(8, 8, 8, 1, heads=4, kv_heads=2, head_dim=64, context=16)
-    qkv, cached = jnp.ones((1, 1, 512), "bfloat16"), jnp.ones((2, 16, 64), "bfloat16")
+CONFIG = Config(64, 256, 384, 2, heads=4, kv_heads=2, head_dim=64, context=32)
 
-    def step(qkv, position):
-        rotation = _attention.rotation_at(config, position[None])
-        return _attention.attend(config, True, qkv, rotation, (cached, cached), position)[0].sum()
 
-    text = jax.jit(step).trace(qkv, 3).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("@jaxquant_decode_attention") == 1
-    assert "dot_general" not in text
-    assert jax.jit(jax.grad(step))(qkv, 3)[0, 0, 384:].all()
+def model_and_cache(scheme):
+    model = dataclasses.replace(random_llama.__wrapped__(CONFIG, scheme), _flash=True)
+    past = tuple(jnp.asarray(data.floats((2, 6, 32, 64)) / 4, "bfloat16"))
+    return model, [tuple(jnp.copy(each) for each in past) for _ in range(CONFIG.layers)]
+
+
+def logits(model, past):
+    return _model.decode.__wrapped__(model, jnp.arange(3), past, jnp.int32(20))[0]
+
+
+@pytest.fixture
+def as_on_hopper(monkeypatch):
+    monkeypatch.setattr(_model, "has_kernel", lambda head_dim: True)
+    yield
+    _model._run_block.clear_cache()
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("scheme", ["int8", "fp8-block"])
+def test_a_block_is_one_call_on_hopper(on, as_on_hopper, monkeypatch, scheme):
+    monkeypatch.setattr(jq, "pack", lambda weight: weight)
+    model, past = model_and_cache(scheme)
+    arguments = model._blocks[0], *jnp.ones((2, 3, 1, 256), "bfloat16")
+    rotation = _attention.rotation_at(CONFIG, jnp.arange(1))
+    traced = _model._run_block.trace(
+        CONFIG, True, True, *arguments, rotation, past[0], jnp.int32(3)
+    )
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert re.findall(r"custom_call @(\w+)", text) == ["jaxquant_sequence"]
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {
+        "custom_call",
+        "reshape",
+        "output_operand_alias",
+    }
+
+
+def test_transformations_of_a_step_go_through_xlas_attention(on, as_on_hopper):
+    model, past = model_and_cache("int8")
+    twice = jax.tree.map(lambda array: jnp.stack([array, array]), past)
+    mapped = jax.jit(jax.vmap(logits, (None, 0)))(model, twice)
+    assert relative_error(np.asarray(mapped[1]), np.asarray(jax.jit(logits)(model, past))) < 0.03
+
+    model, past = model_and_cache("bfloat16")
+    gradient = jax.jit(jax.grad(lambda past: logits(model, past).sum()))(past)
+    values = np.asarray(gradient[0][1], "float32")
+    assert values[:, :20].any(-1).all()
+    assert not values[:, 20:].any()
