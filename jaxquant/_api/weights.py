@@ -20,22 +20,28 @@ def check_scheme(scheme: Any) -> None:
         raise ValueError(f"scheme must be one of {', '.join(map(repr, SCHEMES))}, got {scheme!r}")
 
 
-def _as_axes(contract_axes: Any, rank: int) -> list[int]:
+def _as_axes(name: str, given: Any, rank: int, least: int) -> list[int]:
     try:
-        listed = contract_axes if isinstance(contract_axes, Sequence) else [contract_axes]
+        listed = given if isinstance(given, Sequence) else [given]
         axes = [operator.index(axis) for axis in listed]
     except TypeError:
-        axes = []
+        axes = [rank]  # out of range
     in_range = [axis % rank for axis in axes if -rank <= axis < rank]
-    if not axes or isinstance(contract_axes, bytes) or len(set(in_range)) != len(axes):
+    if len(axes) < least or isinstance(given, bytes) or len(set(in_range)) != len(axes):
         raise ValueError(
-            f"contract_axes must be one or more different axes of a kernel of rank {rank}, "
-            f"got {contract_axes!r}"
+            f"{name} must be {'one or more ' if least else ''}different axes of a kernel of rank "
+            f"{rank}, got {given!r}"
         )
     return in_range
 
 
-def quantize_weight(kernel: Array, scheme: str, *, contract_axes: int | Sequence[int]) -> Quantized:
+def quantize_weight(
+    kernel: Array,
+    scheme: str,
+    *,
+    contract_axes: int | Sequence[int],
+    batch_axes: int | Sequence[int] = (),
+) -> Quantized:
     """Quantises a layer's kernel into the `[N, K]` weight that `linear` takes.
 
     Args:
@@ -43,23 +49,33 @@ def quantize_weight(kernel: Array, scheme: str, *, contract_axes: int | Sequence
         scheme: `"int8"` or `"fp8"` for a scale per output channel, or `"fp8-block"` for one per
             128 x 128 block.
         contract_axes: the axes that become K, in this order. The others become N.
+        batch_axes: axes that count layers or experts. They lead the result, `[*batch, N, K]`, in
+            this order, and each matrix is quantised on its own.
     """
     framework = framework_of("kernel", kernel)
     float_dtype = check_dtype("kernel", kernel.dtype, FLOATS)
     check_scheme(scheme)
-    k_axes = _as_axes(contract_axes, kernel.ndim)
-    n_axes = [axis for axis in range(kernel.ndim) if axis not in k_axes]
+    k_axes = _as_axes("contract_axes", contract_axes, kernel.ndim, least=1)
+    batch = _as_axes("batch_axes", batch_axes, kernel.ndim, least=0)
+    if any(axis in k_axes for axis in batch):
+        raise ValueError(
+            f"batch_axes {batch_axes!r} and contract_axes {contract_axes!r} must have no axis in "
+            "common"
+        )
+    n_axes = [axis for axis in range(kernel.ndim) if axis not in batch + k_axes]
     n, k = (math.prod([kernel.shape[axis] for axis in axes]) for axes in (n_axes, k_axes))
-    check_matrix("kernel, as [N, K],", Spec((n, k), float_dtype), FLOATS)  # before it is copied
+    shape = (*[kernel.shape[axis] for axis in batch], n, k)
+    check_matrix("kernel, as [N, K],", Spec(shape, float_dtype), FLOATS)  # before it is copied
 
-    # Where K comes first in memory, the quantiser transposes as it goes.
-    transposed = k_axes + n_axes == list(range(kernel.ndim))
+    # Where K comes first in the memory of one matrix, the quantiser transposes as it goes.
+    in_order = list(range(kernel.ndim))
+    transposed = k_axes + n_axes == in_order
     if transposed:
         matrix = framework.as_matrix(kernel, len(k_axes))
-    elif n_axes + k_axes == list(range(kernel.ndim)):
-        matrix = framework.as_matrix(kernel, len(n_axes))
     else:
-        matrix = framework.as_matrix(framework.permute(kernel, n_axes + k_axes), len(n_axes))
+        if batch + n_axes + k_axes != in_order:
+            kernel = framework.permute(kernel, batch + n_axes + k_axes)
+        matrix = framework.as_matrix(kernel, len(n_axes), len(batch))
     if framework.is_column_major(matrix):
         matrix, transposed = matrix.T, not transposed
 

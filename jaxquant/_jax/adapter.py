@@ -18,6 +18,7 @@ class Jax(Framework):
     unless_differentiated = staticmethod(gradients.unless_differentiated)
     broadcast_to = staticmethod(jnp.broadcast_to)
     permute = staticmethod(jnp.transpose)
+    as_matrix = staticmethod(flatten.as_matrix)
 
     def stop_gradient(self, array: Array | None) -> Array:
         return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
@@ -47,9 +48,6 @@ class Jax(Framework):
         devices = self.device(like)
         device = devices[0] if isinstance(devices, tuple) and len(devices) == 1 else None
         return jnp.full(shape, value, dtype, device=device)
-
-    def as_matrix(self, array: Array, row_axes: int) -> Array:
-        return flatten.as_matrix(array, row_axes)
 
     def scalar_operand(self, value: float, like: Array) -> Array | None:
         return self.full((), value, "float32", like)

@@ -134,8 +134,8 @@ def _replace_axes(array: Array, start: int, count: int, sizes: Shape, spec: Axis
     return jnp.reshape(array, shape, out_sharding=sharding)
 
 
-def as_matrix(array: Array, row_axes: int) -> Array:
-    for start, count in enumerate((row_axes, array.ndim - row_axes)):
+def as_matrix(array: Array, row_axes: int, batch_axes: int = 0) -> Array:
+    for start, count in enumerate((row_axes, array.ndim - batch_axes - row_axes), batch_axes):
         array = Flattening.of(array, start, count, row_major=True).flatten(array, start)
     return array
 

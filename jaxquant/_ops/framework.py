@@ -95,8 +95,8 @@ class Framework(Protocol):
 
     def permute(self, array: Array, axes: Sequence[int], /) -> Array: ...
 
-    def as_matrix(self, array: Array, row_axes: int) -> Array:
-        """Flattens the first `row_axes` axes into rows, and the others into columns."""
+    def as_matrix(self, array: Array, row_axes: int, batch_axes: int = 0) -> Array:
+        """Keeps `batch_axes` axes, and flattens `row_axes` into rows and the rest into columns."""
 
     def pad(self, array: Array, shape: Shape) -> Array:
         """Extends each axis with zeros, up to `shape`."""

@@ -66,8 +66,9 @@ class Torch(Framework):
     def permute(self, array: Array, axes: Sequence[int]) -> Array:
         return array.permute(*axes)
 
-    def as_matrix(self, array: Array, row_axes: int) -> Array:
-        return array.reshape(math.prod(array.shape[:row_axes]), math.prod(array.shape[row_axes:]))
+    def as_matrix(self, array: Array, row_axes: int, batch_axes: int = 0) -> Array:
+        batch, rest = array.shape[:batch_axes], array.shape[batch_axes:]
+        return array.reshape(*batch, math.prod(rest[:row_axes]), math.prod(rest[row_axes:]))
 
     def pad(self, array: Array, shape: Shape) -> Array:
         # Inductor cannot mask fp8.
