@@ -46,9 +46,12 @@ struct MoeParams {
   // aligned to `kOperandAlignment`.
   QuantizeParams quantize_tokens;  // its rows are then copied to `gate_up.gate.a`
   GatedMatmulParams gate_up;
-  QuantizeParams quantize_hidden;  // from `gate_up`'s result to `down.a`
+  // Where the halves of a weight share a block or a panel, `gate_up.gate` is a plain product of all
+  // 2H channels, `gate_up.up` is unused, and this step follows. Otherwise it has no rows.
+  GatedActivationParams activate;
+  QuantizeParams quantize_hidden;  // from the activated values to `down.a`
   MatmulParams down;
-  Matrix out;  // [tokens, down.n]
+  Matrix out;  // [tokens, down.n], in the dtype of `down.out` or in float32
 
   int32_t* slot_rows;     // [tokens, top_k]
   int32_t* group_starts;  // [experts]
