@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "core/params/gated.h"
+#include "core/params/experts.h"
 #include "core/status.h"
 
 struct CUstream_st;
@@ -31,6 +31,8 @@ class CudaBackend {
 
   Status matmul(const MatmulParams& params, std::string_view plan) const;
   Status gated_matmul(const GatedMatmulParams& params, std::string_view plan) const;
+  Status ragged_matmul(const RaggedMatmulParams& params, std::string_view plan) const;
+  Status moe(const MoeParams& params, std::string_view plan) const;
   static bool reads(Layout layout) { return layout == Layout::kRows; }
 
  private:

@@ -26,15 +26,43 @@ constexpr float kMemoryFactor = 1.06;                   // on the peak rate
 // More rows leave no room for the sums of a split beside a float32 output.
 constexpr int kMostSplitRows = 192;
 
+// How the rows fall into tiles.
+struct RowTiles {
+  int64_t count;
+  float loaded, stored;  // rows of each
+  float matrices;        // of the weight, that are read
+};
+
+RowTiles dense_rows(const Problem& p, const MatmulPlan& plan) {
+  const int64_t count = ceil_div<int64_t>(p.m, plan.m);
+  const float rows = ceil_div(p.m, round_up<int64_t>(count, plan.share_b));
+  return {count, rows, rows, 1};
+}
+
+// What to expect when each row goes to a random expert, and some experts are a little more popular.
+RowTiles ragged_rows(const Problem& p, const MatmulPlan& plan) {
+  const double used = p.experts * (1 - std::pow(1 - 1.0 / p.experts, p.m));
+  const double mean = p.m / used, spread = std::sqrt(2 * (mean + 0.0025 * mean * mean));
+  double each = mean / plan.m + 0.5;
+  if (mean < 8 * plan.m) {
+    each = 1;
+    for (int rows = plan.m; rows < std::min<int64_t>(p.m, 12 * plan.m); rows += plan.m) {
+      each += std::erfc((rows + 0.5 - mean) / spread) / 2;
+    }
+  }
+  return {std::llround(used * each), float(std::min<int64_t>(p.m, plan.m)), float(mean / each),
+          float(used)};
+}
+
 }  // namespace
 
-float estimate_time(const MatmulParams& p, int parts, const MatmulPlan& plan,
-                    const Device& device) {
+float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& device) {
   const TileShape shape = {plan.m, plan.n, bool(plan.swap)};
-  const int64_t down = ceil_div<int64_t>(p.m, plan.m),
-                all_steps = ceil_div<int64_t>(p.k, kTileDepth);
-  const int64_t tiles =
-      ceil_div<int64_t>(down, plan.share_b) * ceil_div<int64_t>(p.n, plan.n / parts * plan.share_a);
+  const auto [down, rows, stored_rows, matrices] = (p.ragged ? ragged_rows : dense_rows)(p, plan);
+  const bool block_scaled = p.math == Math::kFp8Block;
+  const int64_t all_steps = ceil_div<int64_t>(p.k, kTileDepth);
+  const int64_t tiles = ceil_div<int64_t>(down, plan.share_b) *
+                        ceil_div<int64_t>(p.n, plan.n / p.parts * plan.share_a);
   const int64_t room = device.clusters[plan.cluster()];
   if (!room || down < plan.share_b) return INFINITY;
   const int64_t waves = ceil_div(tiles, room * shape.residents());
@@ -42,8 +70,8 @@ float estimate_time(const MatmulParams& p, int parts, const MatmulPlan& plan,
     return INFINITY;
   }
 
-  const int control_bytes = p.block_scaled ? 12288 : 3072;
-  const int output_bytes = plan.m * staged_row_bytes(plan.n, std::max(2, size_of(p.out.dtype)));
+  const int control_bytes = block_scaled ? 12288 : 3072;
+  const int output_bytes = plan.m * staged_row_bytes(plan.n, std::max(2, size_of(p.out_dtype)));
   const int stage_room =
       device.shared_bytes / shape.residents() - control_bytes - (waves > 1 ? output_bytes : 0);
   const int stages = std::min(kMaxStages, stage_room / ((plan.m + plan.n) * kTileDepth));
@@ -51,22 +79,21 @@ float estimate_time(const MatmulParams& p, int parts, const MatmulPlan& plan,
 
   const int64_t running = ceil_div(tiles, waves);
   const float busy_share = std::min(1.0f, float(running * plan.cluster()) / device.multiprocessors);
-  const float rows = ceil_div(p.m, round_up<int64_t>(down, plan.share_b));
-  const float steps = ceil_div<int64_t>(all_steps, plan.split), outputs = rows * plan.n;
+  const float steps = ceil_div<int64_t>(all_steps, plan.split), outputs = stored_rows * plan.n;
 
   // Shared memory is as near its limit as the tensor cores: each warpgroup reads the whole width.
-  const Math math = math_of(p);
-  const bool promotes = math == Math::kFp8 || math == Math::kFp8Block;
-  const int pieces = promotes && shape.width() > (p.block_scaled ? 192 : 208) ? 2 : 1;
+  const bool promotes = p.math == Math::kFp8 || block_scaled;
+  const int pieces = promotes && shape.width() > (block_scaled ? 192 : 208) ? 2 : 1;
   const float width_lines = shape.height() / 64 * shape.width();
-  float step = width_lines * (kTensorLine + (p.block_scaled && plan.swap ? kFactorLine : 0)) +
+  float step = width_lines * (kTensorLine + (block_scaled && plan.swap ? kFactorLine : 0)) +
                kSharedLine * (width_lines + pieces * shape.height() + rows + plan.n) +
                kL2Line * busy_share * (rows / plan.share_a + plan.n / plan.share_b);
   if (running > room) step *= kCrowding;
   step += kLatency / stages + (plan.share_a * plan.share_b > 1 ? kPairing : 0);
 
   const float compute = waves * steps * step + (waves - 1) * kStagedOutput * plan.m * plan.n;
-  const float memory = float(p.m + parts * p.n) * p.k / (kMemoryFactor * device.memory_rate);
+  const float memory =
+      (p.m + matrices * p.parts * p.n) * p.k / (kMemoryFactor * device.memory_rate);
   const float exchange =
       plan.split > 1 ? kExchange + kExchangedSum * outputs * (plan.split - 1) / plan.split : 0;
   // Computing and reading overlap, but not wholly when they take about as long.

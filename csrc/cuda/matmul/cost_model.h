@@ -6,7 +6,6 @@
 namespace jq::cuda {
 
 // In nanoseconds. Infinite for a plan that should not be tried on this product.
-float estimate_time(const MatmulParams& params, int parts, const MatmulPlan& plan,
-                    const Device& device);
+float estimate_time(const Problem& problem, const MatmulPlan& plan, const Device& device);
 
 }  // namespace jq::cuda

@@ -1,10 +1,11 @@
 // Aligns the operands of a product where they need it, and runs the plan.
+#include "cuda/matmul/dispatch.h"
+
 #include <algorithm>
 
 #include "cuda/backend.h"
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/matmul/plan.h"
 
 namespace jq::cuda {
 namespace {
@@ -12,15 +13,21 @@ namespace {
 constexpr int kRowsPerBlock = 4, kRowThreads = 64;
 
 // Copies the first `a_rows` rows of `a`, and then `b_rows` of `b`, into their scratch arrays.
-__global__ void align_operands(const MatmulParams p, const int64_t a_rows, const int64_t b_rows) {
+// `schedule` is empty for a dense product.
+__global__ void align_operands(const MatmulParams p, const int experts, const Schedule schedule,
+                               const int64_t a_rows, const int64_t b_rows) {
   begin_kernel(/*releases_early=*/true);
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= a_rows + b_rows) return;
-  const uint8_t* source = row < a_rows
-                              ? p.a.row<uint8_t>(row)
-                              : p.b.row<uint8_t>(row - a_rows) + p.stack.read() * p.b_matrix_stride;
-  uint8_t* target =
-      row < a_rows ? p.a_scratch.row<uint8_t>(row) : p.b_scratch.row<uint8_t>(row - a_rows);
+  const uint8_t* source = p.a.row<uint8_t>(row);
+  uint8_t* target = p.a_scratch.row<uint8_t>(row);
+  if (const int64_t b_row = row - a_rows; b_row >= 0) {
+    const int expert = schedule.count ? b_row / p.n : 0;
+    if (schedule.count && !schedule.uses(expert)) return;
+    source = p.b.row<uint8_t>(b_row - expert * p.n) +
+             (p.stack.read() * experts + expert) * p.b_matrix_stride;
+    target = p.b_scratch.row<uint8_t>(b_row);
+  }
 #pragma unroll 1
   for (int column = threadIdx.x * kChunk; column < int(p.k); column += kRowThreads * kChunk) {
     store_whole<Codes>(target + column, Window<false>{column, 0, int(p.k)}.load_part(source));
@@ -33,22 +40,31 @@ bool feeds_tensor_cores(const Matrix& operand, int64_t rows, int64_t k) {
          (rows == 1 || (operand.stride >= k && operand.stride % kOperandAlignment == 0));
 }
 
-// `a` is left alone unless `with_a`.
-Status align(MatmulParams& p, bool with_a, const Queue& queue) {
-  const int64_t a_rows = !with_a || feeds_tensor_cores(p.a, p.m, p.k) ? 0 : p.m;
-  const int64_t b_rows = feeds_tensor_cores(p.b, p.n * p.stack.size, p.k) ? 0 : p.n;
+// Kernels take `a`, and all else that the parts share, from the first part.
+template <class Product>
+Status align(Product& product, int part, const Queue& queue) {
+  MatmulParams& p = product.parts[part];
+  const int64_t layer_rows = p.n * product.experts;
+  const int64_t a_rows = part > 0 || feeds_tensor_cores(p.a, p.m, p.k) ? 0 : p.m;
+  const int64_t b_rows = feeds_tensor_cores(p.b, layer_rows * p.stack.size, p.k) ? 0 : layer_rows;
   if (a_rows + b_rows == 0) return {};
   JQ_REQUIRE((!a_rows || p.a_scratch.data) && (!b_rows || p.b_scratch.data),
              "the rows of an operand are not aligned to 16 bytes, and it has no scratch array");
 
+  Schedule schedule = {};
+  if constexpr (kIsRagged<Product>) {
+    schedule = product.schedule;
+    product.copied[part] = b_rows;
+  }
   const Grid grid = {ceil_div<int64_t>(a_rows + b_rows, kRowsPerBlock),
                      dim3(kRowThreads, kRowsPerBlock)};
-  JQ_TRY(launch(align_operands, grid, queue.before_our_kernel(), p, a_rows, b_rows));
+  JQ_TRY(launch(align_operands, grid, queue.before_our_kernel(), p, int{product.experts}, schedule,
+                a_rows, b_rows));
   p.b_is_ready = !b_rows;
   if (a_rows) p.a = p.a_scratch;
   if (b_rows) {
     p.b = p.b_scratch;
-    p.b_matrix_stride = 0;
+    p.b_matrix_stride = kIsRagged<Product> ? p.n * p.b.stride : 0;
   }
   return {};
 }
@@ -61,45 +77,70 @@ Status run_plan(const Product& product, const MatmulPlan& plan, const Queue& que
       switch (math_of(product.parts[0])) {
         case Math::kInt8: return run_hopper<Math::kInt8>(product, plan, queue);
         case Math::kFp8: return run_hopper<Math::kFp8>(product, plan, queue);
-        case Math::kFp8Fast: return run_hopper<Math::kFp8Fast>(product, plan, queue);
         case Math::kFp8Block: return run_hopper<Math::kFp8Block>(product, plan, queue);
+        case Math::kFp8Fast:
+          if constexpr (!kIsRagged<Product>)
+            return run_hopper<Math::kFp8Fast>(product, plan, queue);
       }
   }
   no_kernel_for("plan");
 }
 
 template <class Product>
-Status run_product(Product product, std::string_view forced_plan, const Queue& queue) {
-  MatmulParams& first = product.parts[0];
-  with_float_type(first.out.dtype, [](auto) {});  // kernels cannot refuse another
-  MatmulPlan plan = choose_plan(first, Product::kParts, queue.device);
-  if (!forced_plan.empty()) JQ_TRY(parse_plan(forced_plan, plan));
-  JQ_REQUIRE(plan.kernel == MatmulPlan::kPortable || (queue.device.hopper() && first.k > 0),
-             "the plan needs Hopper, and a K above 0");
-  // Kernels take `a`, and all else that the parts share, from the first.
-  for (MatmulParams& part : product.parts) JQ_TRY(align(part, &part == &first, queue));
-  first.b_is_ready = std::ranges::all_of(product.parts, &MatmulParams::b_is_ready);
-  return run_plan(product, plan, queue);
+Status run_dense(Product product, std::string_view forced_plan, const Queue& queue) {
+  MatmulPlan plan;
+  JQ_TRY(plan_product(product, forced_plan, queue.device, plan));
+  return run_product(product, plan, queue);
 }
 
 }  // namespace
 
+template <class Product>
+Status plan_product(Product& product, std::string_view forced, const Device& device,
+                    MatmulPlan& plan) {
+  MatmulParams& first = product.parts[0];
+  with_float_type(first.out.dtype, [](auto) {});  // kernels cannot refuse another
+  // Experts always get promoted sums, which saves compiling a third more kernels for them.
+  if (kIsRagged<Product>) first.fast_accum = false;
+  plan = choose_plan(Problem::of(product), device);
+  if (!forced.empty()) JQ_TRY(parse_plan(forced, plan));
+  JQ_REQUIRE(plan.kernel == MatmulPlan::kPortable || (device.hopper() && first.k > 0),
+             "the plan needs Hopper, and a K above 0");
+  if constexpr (kIsRagged<Product>) {
+    JQ_REQUIRE(plan.m >= Schedule::kLeastTileRows, "the plan's tile has too few rows");
+    product.schedule.tile_rows = plan.m;
+  }
+  return {};
+}
+
+template <class Product>
+Status run_product(Product product, const MatmulPlan& plan, const Queue& queue) {
+  for (int part = 0; part < Product::kParts; ++part) JQ_TRY(align(product, part, queue));
+  product.parts[0].b_is_ready = std::ranges::all_of(product.parts, &MatmulParams::b_is_ready);
+  return run_plan(product, plan, queue);
+}
+
+template Status plan_product(Ragged<PlainProduct>&, std::string_view, const Device&, MatmulPlan&);
+template Status plan_product(Ragged<GatedProduct>&, std::string_view, const Device&, MatmulPlan&);
+template Status run_product(Ragged<PlainProduct>, const MatmulPlan&, const Queue&);
+template Status run_product(Ragged<GatedProduct>, const MatmulPlan&, const Queue&);
+
 Status CudaBackend::matmul(const MatmulParams& params, std::string_view plan) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue, releases_early_));
-  return run_product(PlainProduct{{params}}, plan, queue);
+  return run_dense(PlainProduct{{params}}, plan, queue);
 }
 
 Status CudaBackend::gated_matmul(const GatedMatmulParams& params, std::string_view plan) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue, releases_early_));
-  return run_product(GatedProduct{{params.gate, params.up}, params.activation}, plan, queue);
+  return run_dense(GatedProduct{{params.gate, params.up}, params.activation}, plan, queue);
 }
 
 Status describe_matmul(const MatmulParams& params, std::string& plan) {
   Queue queue;
   JQ_TRY(make_queue(nullptr, queue));
-  plan = to_text(choose_plan(params, PlainProduct::kParts, queue.device));
+  plan = to_text(choose_plan(Problem::of(PlainProduct{{params}}), queue.device));
   return {};
 }
 

@@ -24,10 +24,11 @@ __device__ __forceinline__ RowScale row_scale(const MatmulParams& p, int row) {
   return {*p.a_scale.at(row), p.a_zero_point.data ? *p.a_zero_point.at(row) : 0};
 }
 
-__device__ __forceinline__ ColumnScale column_scale(const MatmulParams& p, int column, int matrix) {
+__device__ __forceinline__ ColumnScale column_scale(const MatmulParams& p, int column, int matrix,
+                                                    int expert) {
   if (column >= p.n) return {};
   return {p.block_scaled ? 1.0f : *p.b_scale.at(column, matrix),
-          p.bias.data ? load_float(p.bias, column) : 0.0f};
+          p.bias.data ? load_float(p.bias, expert * p.n + column) : 0.0f};
 }
 
 __device__ __forceinline__ int32_t column_sum(const MatmulParams& p, int column, int matrix) {

@@ -31,7 +31,7 @@ struct SharedLayout {
 template <class Product>
 struct HopperArguments {
   OperandMaps<Product::kParts> maps;
-  TileScheduler scheduler;
+  SchedulerOf<Product> scheduler;
   SharedLayout shared;
   RowShares shares;
   int head_start;
@@ -70,6 +70,7 @@ class HopperBlock {
 
   __device__ __forceinline__ void run() {
     initialise();
+    if (kIsRagged<Product> && !has_work()) return;
     const Loader<Tiling, Product> loader = {product_, scheduler_, pipeline_};
     if (warp_ < Tiling::kWarps) {
       if (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<kMultiplierRegisters>();
@@ -136,6 +137,15 @@ class HopperBlock {
     if (scheduler_.sharers() > 1 || splits_k()) meet_cluster();
   }
 
+  // The host launches blocks for the most tiles that a ragged product can have. A head start is
+  // given only when the schedule is already written.
+  __device__ __forceinline__ bool has_work() const {
+    if (!arguments_.head_start) begin_kernel(arguments_.releases_early);
+    if (scheduler_.has(scheduler_.first())) return true;
+    begin_kernel(arguments_.releases_early);
+    return false;
+  }
+
   // In batches, because the sums keep their registers until the last has been read.
   template <int kBegin = 0>
   __device__ __forceinline__ void stage_results(const SumOf<kMath> (&sums)[Tiling::kSums],
@@ -176,7 +186,7 @@ class HopperBlock {
   }
 
   __device__ __forceinline__ void store() {
-    const int matrix = product_.parts[0].stack.read();
+    const int layer = product_.parts[0].stack.read();
     int thread = threadIdx.x - kFirstStoringWarp * kWarpSize;
     const auto destination = [&](Tile tile) {
       return Destination::of(tile, product_.parts[0].out, Tiling::kN);
@@ -192,7 +202,7 @@ class HopperBlock {
         control_.last_destination = destination(tile);
       }
       control_.scales.template load<kStoringWarps * kWarpSize>(
-          product_, tile, matrix, thread, [&] { control_.staged.wait(phase); });
+          product_, tile, layer, thread, [&] { control_.staged.wait(phase); });
       if (staged >= 0) {
         output().template drain<kStoringWarps>(product_, destination(scheduler_.tile(staged)),
                                                thread / kWarpSize);
@@ -202,7 +212,7 @@ class HopperBlock {
   }
 
   const HopperArguments<Product>& arguments_;
-  const TileScheduler& scheduler_;
+  const SchedulerOf<Product>& scheduler_;
   const Product& product_;
   Control& control_;
   uint8_t* stages_;

@@ -35,25 +35,26 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
                  cluster <= kMaxCluster && queue.device.clusters[cluster] > 0,
              "the plan's cluster cannot be formed");
 
-  // Rows are dealt out evenly, so that none is loaded only to fill a tile.
-  const int tiles_down = round_up(ceil_div<int>(p.m, plan.m), plan.share_b);
-  const auto rows = TiledAxis::make(p.m, ceil_div<int>(p.m, tiles_down), 1);
+  JQ_REQUIRE(!kIsRagged<Product> || plan.share_b == 1, "the tiles of experts cannot share `b`");
+
   const auto columns =
       TiledAxis::make(p.n, plan.n / Product::kParts, p.block_scaled ? instance.scale_span : 8);
-  JQ_REQUIRE(int64_t{tiles_down} * columns.count() < INT32_MAX / 2,
+  JQ_REQUIRE(Schedule::most_tiles(p.m, product.experts, plan.m) * columns.count() < INT32_MAX / 4,
              "the arrays are too large for one launch");
-  HopperArguments<Product> arguments = {.scheduler = {rows, columns, steps, fitted},
-                                        .shares = RowShares::make(rows.step, fitted.split),
+  const SchedulerOf<Product> scheduler = {product, columns, steps, fitted};
+  const int rows = scheduler.loaded_rows();
+  HopperArguments<Product> arguments = {.scheduler = scheduler,
+                                        .shares = RowShares::make(rows, fitted.split),
                                         .releases_early = queue.releases_early,
                                         .product = product};
-  JQ_TRY(map_activations(p, rows.step, arguments.maps.a));
+  JQ_TRY(map_activations(p, rows, arguments.maps.a));
   for (int part = 0; part < Product::kParts; ++part) {
-    JQ_TRY(map_weight(product.parts[part], columns.step, arguments.maps.b[part]));
+    JQ_TRY(map_weight(product.parts[part], product.experts, columns.step, arguments.maps.b[part]));
   }
-  arguments.maps.step_bytes = (rows.step + Product::kParts * columns.step) * kTileDepth;
+  arguments.maps.step_bytes = (rows + Product::kParts * columns.step) * kTileDepth;
 
-  const int tiles = arguments.scheduler.count();
-  const int waves = ceil_div(tiles, queue.device.clusters[cluster] * residents);
+  const int tiles = scheduler.most_indices(), at_once = queue.device.clusters[cluster] * residents;
+  const int waves = ceil_div(tiles, at_once);
   const int stage = (plan.m + plan.n) * kTileDepth;
   const int output = plan.m * staged_row_bytes(plan.n, size_of(p.out.dtype));
   const int inbox = fitted.split == 1 ? 0
@@ -72,7 +73,10 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
   arguments.shared = {stages, free, free + inbox, overlaid};
   if (p.b_is_ready) arguments.head_start = std::min({kHeadStart, stages, steps / fitted.split});
 
-  const int64_t clusters = persists ? ceil_div(tiles, waves) : tiles;
+  // Only a dense product knows its waves, and can make them even.
+  const int64_t clusters = !persists            ? tiles
+                           : kIsRagged<Product> ? at_once
+                                                : ceil_div(tiles, waves);
   const Grid grid = {clusters * cluster, unsigned(instance.threads), instance.control_bytes + bytes,
                      cluster};
   return launch(instance.kernel, grid, queue, arguments);
@@ -85,7 +89,7 @@ Status run_with_tile(const Product& product, const MatmulPlan& plan, const Queue
     return invalid("the Hopper kernel is not compiled for the plan's tile");
   } else {
     constexpr TileShape kShape = kTileShapes[kIndex];
-    if constexpr (kShape.is_compiled(kMath, Product::kParts)) {
+    if constexpr (kShape.is_compiled(kMath, Product::kParts, kIsRagged<Product>)) {
       if (kShape.m == plan.m && kShape.n == plan.n && kShape.swap == plan.swap) {
         using Tiling = WarpTiling<kShape.m, kShape.n, kShape.swap, Product::kParts>;
         return launch_hopper(HopperInstance<Product>::template of<kMath, Tiling>(), product, plan,

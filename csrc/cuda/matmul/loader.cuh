@@ -32,7 +32,7 @@ struct Loader {
   using Maps = OperandMaps<Product::kParts>;
 
   const Product& product;
-  const TileScheduler& scheduler;
+  const SchedulerOf<Product>& scheduler;
   Pipe& pipeline;
 
   // The weight's first `head_start` steps are loaded without waiting for the previous kernel.
@@ -46,7 +46,7 @@ struct Loader {
 
   // Each batch is fetched while the steps of the one before it pass.
   __device__ void load_block_scales(ScaleRing<Tiling>& ring) const {
-    const int matrix = product.parts[0].stack.read();
+    const int layer = product.parts[0].stack.read();
     const int first = scheduler.first_step(), end = first + scheduler.steps();
     int stored = 0;  // steps whose scales are in the ring, and whose stages are yet to be told
     const auto pass_steps = [&] {
@@ -62,7 +62,7 @@ struct Loader {
 #pragma unroll 1
       for (int step = first; step < end; step += ring.kBatch) {
         typename ScaleRing<Tiling>::Batch batch;
-        batch.fetch(product, tile, matrix, step, end);
+        batch.fetch(product, tile, layer, step, end);
         pass_steps();
         pipeline.wait_until_released();
         batch.store(ring, pipeline.position());
@@ -80,7 +80,8 @@ struct Loader {
                                              bool releases_early) const {
     using enum cute::TMA::CacheHintSm90;
     // With few rows, all the blocks that need a tile of the weight read it at about the same time.
-    const auto weight_hint = int(product.parts[0].m) <= 512 ? EVICT_FIRST : EVICT_NORMAL;
+    const auto weight_hint =
+        int(product.parts[0].m) <= 512 * product.experts ? EVICT_FIRST : EVICT_NORMAL;
     const bool shares_a = kPaired && scheduler.shares_a(), shares_b = kPaired && !shares_a;
     const int first = scheduler.first_step(), end = first + scheduler.steps();
     Tile tile = scheduler.tile(scheduler.first());
@@ -88,13 +89,13 @@ struct Loader {
     asm volatile("" ::"r"(first), "r"(end), "r"(tile.rows.origin), "r"(tile.columns.origin));
 
     if (!head_start) begin_kernel(releases_early);
-    const int matrix = product.parts[0].stack.read();
+    const int layer = product.parts[0].stack.read();
     const auto load_weight = [&](const Pipe& at, int step) {
 #pragma unroll
       for (int part = 0; part < Product::kParts; ++part) {
         load_box(maps.b[part], shares_b, at.filled_word(), weight_hint,
                  at.stage().b[part * Tiling::kPartColumns], step, tile.columns.origin,
-                 product.parts[part].b_matrix_stride ? matrix : 0);
+                 MatrixChoice{layer, tile.expert}.in_weight(product, part));
       }
     };
     const auto finish_step = [&](int step) {

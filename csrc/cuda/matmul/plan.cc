@@ -9,17 +9,17 @@
 namespace jq::cuda {
 namespace {
 
-MatmulPlan plan_portable(const MatmulParams& p, int parts, const Device& device) {
-  const int64_t tiles = ceil_div<int64_t>(p.m, 128) * ceil_div<int64_t>(p.n, 128 / parts);
-  const int side = 2 * tiles < device.multiprocessors || p.m <= 64 ? 32 : 128;
+MatmulPlan plan_portable(const Problem& p, const Device& device) {
+  const int64_t tiles = ceil_div<int64_t>(p.m, 128) * ceil_div<int64_t>(p.n, 128 / p.parts);
+  const int side = 2 * tiles < device.multiprocessors || p.m <= int64_t{64} * p.experts ? 32 : 128;
   return {MatmulPlan::kPortable, side, side};
 }
 
-MatmulPlan plan_hopper(const MatmulParams& p, int parts, const Device& device) {
-  MatmulPlan best = plan_portable(p, parts, device);
+MatmulPlan plan_hopper(const Problem& p, const Device& device) {
+  MatmulPlan best = plan_portable(p, device);
   float least = INFINITY;
   for (const TileShape& shape : kTileShapes) {
-    if (!shape.is_compiled(math_of(p), parts)) continue;
+    if (!shape.is_compiled(p.math, p.parts, p.ragged)) continue;
     for (const int split : {1, 2, 3, 4, 6, 8}) {
       for (const auto [share_a, share_b] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
         const MatmulPlan plan = {.kernel = MatmulPlan::kHopper,
@@ -30,7 +30,8 @@ MatmulPlan plan_hopper(const MatmulParams& p, int parts, const Device& device) {
                                  .share_b = share_b,
                                  .split = split};
         if ((split > 1 && !shape.swap) || plan.cluster() > kMaxCluster) continue;
-        const float time = estimate_time(p, parts, plan, device);
+        if (p.ragged && share_b > 1) continue;
+        const float time = estimate_time(p, plan, device);
         if (time >= least) continue;
         least = time;
         best = plan;
@@ -42,18 +43,17 @@ MatmulPlan plan_hopper(const MatmulParams& p, int parts, const Device& device) {
 
 }  // namespace
 
-MatmulPlan choose_plan(const MatmulParams& p, int parts, const Device& device) {
+MatmulPlan choose_plan(const Problem& p, const Device& device) {
   // TMA cannot describe an empty array.
-  if (!device.hopper() || p.k == 0) return plan_portable(p, parts, device);
+  if (!device.hopper() || p.k == 0) return plan_portable(p, device);
 
   // Weighing every plan takes as long as a launch, and a model repeats a few shapes.
   constexpr size_t kMostRemembered = 4096;
-  thread_local std::map<std::tuple<int64_t, int64_t, int64_t, Math, DType, int, int>, MatmulPlan>
-      plans;
-  const auto key = std::tuple(p.m, p.n, p.k, math_of(p), p.out.dtype, parts, device.ordinal);
+  thread_local std::map<std::pair<Problem, int>, MatmulPlan> plans;
+  const auto key = std::pair(p, device.ordinal);
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostRemembered) plans.clear();
-  return plans[key] = plan_hopper(p, parts, device);
+  return plans[key] = plan_hopper(p, device);
 }
 
 }  // namespace jq::cuda

@@ -1,6 +1,7 @@
 // Which kernel a product gets, and in what configuration.
 #pragma once
 
+#include <compare>
 #include <string_view>
 
 #include "cuda/device.h"
@@ -40,7 +41,31 @@ struct MatmulPlan {
   int cluster() const { return share_a * share_b * split; }
 };
 
-MatmulPlan choose_plan(const MatmulParams& params, int parts, const Device& device);
+// All that the choice of a plan goes by.
+struct Problem {
+  int64_t m, n, k;
+  Math math;
+  DType out_dtype;
+  int parts, experts;
+  bool ragged;
+
+  template <class Product>
+  static Problem of(const Product& product) {
+    const MatmulParams& p = product.parts[0];
+    return {p.m,
+            p.n,
+            p.k,
+            math_of(p),
+            p.out.dtype,
+            Product::kParts,
+            product.experts,
+            kIsRagged<Product>};
+  }
+
+  auto operator<=>(const Problem&) const = default;
+};
+
+MatmulPlan choose_plan(const Problem& problem, const Device& device);
 
 std::string to_text(const MatmulPlan& plan);
 Status parse_plan(std::string_view text, MatmulPlan& plan);

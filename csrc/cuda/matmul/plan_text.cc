@@ -52,6 +52,7 @@ Status parse_plan(std::string_view text, MatmulPlan& plan) {
   JQ_REQUIRE(kernel != std::end(kKernelNames), "the plan names an unknown kernel");
   plan = {MatmulPlan::Kernel(kernel - kKernelNames)};
   while (words >> word) JQ_TRY(parse_field(word, plan));
+  if (plan.kernel == MatmulPlan::kPortable && !plan.m && !plan.n) plan.m = plan.n = 128;
   return {};
 }
 

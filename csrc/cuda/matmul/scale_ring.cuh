@@ -23,9 +23,10 @@ class alignas(16) ScaleRing {
    public:
     // Rows past the edge get a scale of 0.
     template <class Product>
-    __device__ __forceinline__ void fetch(const Product& product, Tile tile, int matrix,
+    __device__ __forceinline__ void fetch(const Product& product, Tile tile, int layer,
                                           int first_step, int end_step) {
       const MatmulParams& p = product.parts[0];
+      const int matrix = MatrixChoice{layer, tile.expert}.in_tables(product);
       const int step = min(first_step + lane() % kBatch, end_step - 1);
 #pragma unroll
       for (int i = 0; i < kOwnSpans; ++i) {

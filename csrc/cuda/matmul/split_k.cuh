@@ -41,17 +41,17 @@ template <class Sum, class Tiling>
 class SplitK {
  public:
   // `inbox` has room for `per_block` groups from every block.
-  __device__ SplitK(const TileScheduler& scheduler, RowShares shares, void* inbox,
+  __device__ SplitK(const ClusterLayout& cluster, RowShares shares, void* inbox,
                     SplitBarriers& barriers)
-      : scheduler_(scheduler),
+      : cluster_(cluster),
         shares_(shares),
         inbox_(static_cast<Group*>(inbox) + threadIdx.x),
         barriers_(barriers) {}
 
   // By one thread, as the block starts.
   __device__ void initialise() const {
-    const int pairs = shares_.pairs_of(scheduler_.split()) * (scheduler_.splits() - 1);
-    barriers_.multiplied.init(scheduler_.splits() * Tiling::kWarps);
+    const int pairs = shares_.pairs_of(cluster_.split()) * (cluster_.splits() - 1);
+    barriers_.multiplied.init(cluster_.splits() * Tiling::kWarps);
     barriers_.arrived.init(1);
     barriers_.arrived.arrive_and_expect_tx(pairs * Tiling::kHeight * 2 * sizeof(Sum));
   }
@@ -59,8 +59,8 @@ class SplitK {
   // For an inbox that lies over the stages. Lane i of each warp tells block i.
   __device__ void wait_for_stages() const {
     const int lane = threadIdx.x % kWarpSize;
-    barriers_.multiplied.arrive(scheduler_.side() + lane * scheduler_.sharers(),
-                                lane < scheduler_.splits());
+    barriers_.multiplied.arrive(cluster_.side() + lane * cluster_.sharers(),
+                                lane < cluster_.splits());
     barriers_.multiplied.wait(0);
   }
 
@@ -71,10 +71,10 @@ class SplitK {
 #pragma unroll
     for (int i = 0; i < Tiling::kSums / 2; ++i) sums[i] = 0;
 #pragma unroll(kGroups <= 4 ? kMaxCluster : 1)
-    for (int split = 0; split < (kGroups <= 4 ? kMaxCluster : scheduler_.splits()); ++split) {
+    for (int split = 0; split < (kGroups <= 4 ? kMaxCluster : cluster_.splits()); ++split) {
 #pragma unroll
       for (int group = 0; group < kGroups / 2; ++group) {
-        const bool sent = split < scheduler_.splits() && group < shares_.per_block;
+        const bool sent = split < cluster_.splits() && group < shares_.per_block;
         const Group theirs = sent ? *slot(split, group) : Group{};
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[4 * group + i] += theirs.sums[i];
@@ -95,11 +95,11 @@ class SplitK {
 
   __device__ __forceinline__ void send(const Sum (&sums)[Tiling::kSums]) const {
     const int own_rank = cute::block_rank_in_cluster();
-    uint32_t slots = cute::cast_smem_ptr_to_uint(slot(scheduler_.split(), 0));
+    uint32_t slots = cute::cast_smem_ptr_to_uint(slot(cluster_.split(), 0));
     uint32_t barrier = cute::cast_smem_ptr_to_uint(&barriers_.arrived);
     asm volatile("" : "+r"(slots), "+r"(barrier));  // or they are worked out for every group
     const int rows = shares_.rows - Tiling::first_place(0).row;
-    int rank = scheduler_.side(), place = 0;
+    int rank = cluster_.side(), place = 0;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const auto word = [&](int i) { return bit_cast<uint32_t>(sums[4 * group + i]); };
@@ -117,11 +117,11 @@ class SplitK {
           : "memory");
       const bool full = ++place == shares_.per_block;
       place = full ? 0 : place;
-      rank += full ? scheduler_.sharers() : 0;
+      rank += full ? cluster_.sharers() : 0;
     }
   }
 
-  const TileScheduler& scheduler_;
+  const ClusterLayout& cluster_;
   const RowShares shares_;
   Group* inbox_;  // this thread's first slot
   SplitBarriers& barriers_;

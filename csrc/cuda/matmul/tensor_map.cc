@@ -48,8 +48,8 @@ Status map_activations(const MatmulParams& p, int box_rows, CUtensorMap& map) {
   return encode(p.a, {p.m, p.k}, box_rows, map);
 }
 
-Status map_weight(const MatmulParams& p, int box_rows, CUtensorMap& map) {
-  const int64_t matrices = p.b_matrix_stride ? p.stack.size : 1;
+Status map_weight(const MatmulParams& p, int experts, int box_rows, CUtensorMap& map) {
+  const int64_t matrices = p.b_matrix_stride ? p.stack.size * experts : 1;
   return encode(p.b, {p.n, p.k, matrices, p.b_matrix_stride}, box_rows, map);
 }
 

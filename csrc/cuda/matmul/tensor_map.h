@@ -12,6 +12,6 @@ namespace jq::cuda {
 
 // Both are indexed by (k, row, matrix).
 Status map_activations(const MatmulParams& params, int box_rows, CUtensorMap& map);
-Status map_weight(const MatmulParams& params, int box_rows, CUtensorMap& map);
+Status map_weight(const MatmulParams& params, int experts, int box_rows, CUtensorMap& map);
 
 }  // namespace jq::cuda

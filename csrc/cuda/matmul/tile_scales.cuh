@@ -13,9 +13,10 @@ class alignas(16) TileScales {
   // By `kThreads` threads, of which this is `thread`. The scales stay in registers until
   // `wait_for_room()` returns.
   template <int kThreads, class Product, class Wait>
-  __device__ __forceinline__ void load(const Product& product, Tile tile, int matrix, int thread,
+  __device__ __forceinline__ void load(const Product& product, Tile tile, int layer, int thread,
                                        Wait wait_for_room) {
     constexpr int kDown = ceil_div(kM, kThreads), kAcross = ceil_div(kN, kThreads);
+    const int matrix = MatrixChoice{layer, tile.expert}.in_tables(product);
     RowScale rows[kDown];
     ColumnScale columns[kAcross];
     int32_t sums[kAcross];
@@ -29,7 +30,7 @@ class alignas(16) TileScales {
       const MatmulParams& part = product.parts[Tiling::kParts > 1 ? own / Tiling::kPartColumns : 0];
       const int column = tile.columns.origin + own % Tiling::kPartColumns;
       if (kInt8) sums[i] = column_sum(part, column, matrix);
-      columns[i] = column_scale(part, column, matrix);
+      columns[i] = column_scale(part, column, matrix, tile.expert);
     }
     wait_for_room();
 #pragma unroll

@@ -18,8 +18,15 @@ struct TileShape {
   // Small blocks share a multiprocessor, which also lets a kernel set up beside the one before it.
   constexpr int residents() const { return m * n <= 64 * 64 ? 2 : 1; }
 
+  // A group's size is known only roughly, and experts give many tiles, so a close fit gains less.
+  constexpr bool serves_experts() const {
+    if (!swap) return m == 128 && n >= 128 && n % 64 == 0;
+    return n == 64 ? m <= 32 : m <= 160 && m != 112;
+  }
+
   // Each instance takes a second to compile, so the rarer products go without the rarer tiles.
-  constexpr bool is_compiled(Math math, int parts) const {
+  constexpr bool is_compiled(Math math, int parts, bool ragged) const {
+    if (ragged && !serves_experts()) return false;
     const bool odd_width = width() > 80 && width() % 32;
     if (math == Math::kFp8Block && swap) return width() <= 176;
     if (parts > 1 && odd_width && (!swap || math == Math::kFp8Fast)) return false;

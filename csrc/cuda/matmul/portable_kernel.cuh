@@ -1,5 +1,7 @@
 // The product for GPUs other than Hopper, and for an empty K: cp.async into a ring of stages,
 // ldmatrix, and mma.sync.
+#pragma once
+
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/util.hpp>
 
@@ -12,7 +14,7 @@
 #include <cuda_pipeline_primitives.h>
 
 namespace jq::cuda {
-namespace {
+namespace portable {
 
 constexpr int kPieces = kTileDepth / sizeof(uint4);
 
@@ -92,10 +94,10 @@ struct Shape {
   }
 };
 
-// Stores two outputs at an even column, as far as they are inside the output.
+// Stores two outputs at an even column, as far as they are inside their row.
 __device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int column,
                                            float2 pair) {
-  if (row >= p.m || column >= p.n) return;
+  if (column >= p.n) return;
   with_output_type(p.out.dtype, [&]<class T>(T) {
     struct alignas(2 * sizeof(T)) Both {
       T left, right;
@@ -130,6 +132,20 @@ __device__ __forceinline__ float2 join_parts(const GatedProduct& product,
   });
 }
 
+// The block's tile, which has no rows if a ragged product has no need of the block.
+template <int kSide, class Product>
+__device__ __forceinline__ Schedule::Slot own_tile(const Product& product) {
+  const MatmulParams& p = product.parts[0];
+  if constexpr (kIsRagged<Product>) {
+    const unsigned across = ceil_div(int(p.n), kSide / Product::kParts);
+    if (blockIdx.x >= *product.schedule.count * across) return {};
+    return product.schedule.at(blockIdx.x, across);
+  } else {
+    const unsigned down = ceil_div(int(p.m), kSide);
+    return {0, int(blockIdx.x % down * kSide), int(p.m), int(blockIdx.x / down)};
+  }
+}
+
 // A thread's mmas across a tile take the parts in turn, so that it has all of an output's.
 template <class Mma, int kSide, class Product>
 __global__ void __launch_bounds__(Shape<kSide>::kThreads)
@@ -143,29 +159,31 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
   auto* stages = reinterpret_cast<typename S::Stage*>(shared);
   begin_kernel(releases_early);
 
-  const unsigned tiles_down = ceil_div(int(p.m), kSide);
-  const int tile_row = blockIdx.x % tiles_down * kSide,
-            tile_column = blockIdx.x / tiles_down * (kSide / kParts);
+  const Schedule::Slot tile = own_tile<kSide>(product);
+  if (!tile.end_row) return;
+  const int tile_row = tile.first_row, tile_column = tile.across * (kSide / kParts);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warp_row = warp / S::kWarpsAcross * S::kDown * 16;
   const int warp_column = warp % S::kWarpsAcross * S::kAcross * 8;
   const int row = tile_row + warp_row + lane / 4;
   const int column = tile_column + warp_column / kParts + lane % 4 * 2;
-  const int matrix = p.stack.read();
+  const MatrixChoice choice = {int(p.stack.read()), tile.expert};
+  const int matrix = choice.in_tables(product);
   const int steps = ceil_div(int(p.k), kTileDepth);
 
   const auto start_load = [&](int step) {
     if (step < steps) {
       const int k = step * kTileDepth;
       auto& [a, b] = stages[step % S::kStages];
-      a.template start_load<S::kThreads>(p.a.row<uint8_t>(tile_row) + k, p.a.stride, p.m - tile_row,
-                                         p.k - k);
+      a.template start_load<S::kThreads>(p.a.row<uint8_t>(tile_row) + k, p.a.stride,
+                                         tile.end_row - tile_row, p.k - k);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         const MatmulParams& own = product.parts[part];
         b.template start_load<S::kThreads, kParts>(
-            own.b.row<uint8_t>(tile_column) + matrix * own.b_matrix_stride + k, own.b.stride,
-            p.n - tile_column, p.k - k, part);
+            own.b.row<uint8_t>(tile_column) +
+                choice.in_weight(product, part) * own.b_matrix_stride + k,
+            own.b.stride, p.n - tile_column, p.k - k, part);
       }
     }
     __pipeline_commit();
@@ -209,7 +227,7 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
     int32_t column_sums[kParts][2];
 #pragma unroll
     for (int i = 0; i < 2 * kParts; ++i) {
-      columns[i / 2][i % 2] = column_scale(product.parts[i / 2], left + i % 2, matrix);
+      columns[i / 2][i % 2] = column_scale(product.parts[i / 2], left + i % 2, matrix, tile.expert);
       column_sums[i / 2][i % 2] = column_sum(product.parts[i / 2], left + i % 2, matrix);
     }
 #pragma unroll
@@ -222,7 +240,7 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
       float2 parts[kParts];
 #pragma unroll
       for (int part = 0; part < kParts; ++part) parts[part] = {result(part, 0), result(part, 1)};
-      store_pair(p, row + 8 * i, left, join_parts(product, parts));
+      if (row + 8 * i < tile.end_row) store_pair(p, row + 8 * i, left, join_parts(product, parts));
     }
   }
 }
@@ -234,23 +252,21 @@ Status run(const Product& product, bool widen, const Queue& queue) {
   const auto kernel = math_of(p) == Math::kInt8 ? portable_kernel<Int8Mma, kSide, Product>
                       : widen                   ? portable_kernel<WidenedFp8Mma, kSide, Product>
                                                 : portable_kernel<Fp8Mma, kSide, Product>;
-  const int64_t tiles =
-      ceil_div<int64_t>(p.m, kSide) * ceil_div<int64_t>(p.n, kSide / Product::kParts);
+  const int64_t tiles = Schedule::most_tiles(p.m, product.experts, kSide) *
+                        ceil_div<int64_t>(p.n, kSide / Product::kParts);
   return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue,
                 product, queue.releases_early);
 }
 
-}  // namespace
+}  // namespace portable
 
 template <class Product>
 Status run_portable(const Product& product, const MatmulPlan& plan, const Queue& queue) {
-  JQ_REQUIRE(plan.m == plan.n && (plan.m == 0 || plan.m == 32 || plan.m == 128),
+  JQ_REQUIRE(plan.m == plan.n && (plan.m == 32 || plan.m == 128),
              "the portable kernel has m = n = 32 or 128");
   const bool widen = plan.widen || queue.device.code_version < 89;
-  return plan.m == 32 ? run<32>(product, widen, queue) : run<128>(product, widen, queue);
+  return plan.m == 32 ? portable::run<32>(product, widen, queue)
+                      : portable::run<128>(product, widen, queue);
 }
-
-template Status run_portable(const PlainProduct&, const MatmulPlan&, const Queue&);
-template Status run_portable(const GatedProduct&, const MatmulPlan&, const Queue&);
 
 }  // namespace jq::cuda

@@ -1,0 +1,6 @@
+#include "cuda/matmul/hopper_launch.cuh"
+
+namespace jq::cuda {
+template Status run_hopper<Math::kInt8>(const Ragged<GatedProduct>&, const MatmulPlan&,
+                                        const Queue&);
+}
