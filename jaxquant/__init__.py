@@ -7,9 +7,11 @@ from jaxquant._api.fused import add_rms_norm_quantize, rms_norm_quantize, silu_m
 from jaxquant._api.gated import gated_linear
 from jaxquant._api.linear import linear
 from jaxquant._api.matmul import scaled_matmul
+from jaxquant._api.moe import moe
 from jaxquant._api.packed import Packed, pack
 from jaxquant._api.quantize import dequantize, quantize
 from jaxquant._api.quantized import Quantized
+from jaxquant._api.ragged import ragged_linear
 from jaxquant._api.weights import quantize_weight
 from jaxquant._basics.groups import PER_COLUMN, PER_ROW, PER_TENSOR
 from jaxquant._jax.kernels import export_checks
@@ -28,9 +30,11 @@ __all__ = [
     "export_checks",
     "gated_linear",
     "linear",
+    "moe",
     "pack",
     "quantize",
     "quantize_weight",
+    "ragged_linear",
     "rms_norm_quantize",
     "scaled_matmul",
     "silu_mul_quantize",

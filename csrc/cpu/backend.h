@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/params/gated.h"
+#include "core/params/experts.h"
 #include "core/status.h"
 #include "cpu/threads.h"
 
@@ -18,6 +18,8 @@ class CpuBackend {
 
   Status matmul(const MatmulParams& params, std::string_view plan) const;
   Status gated_matmul(const GatedMatmulParams& params, std::string_view plan) const;
+  Status ragged_matmul(const RaggedMatmulParams& params, std::string_view plan) const;
+  Status moe(const MoeParams& params, std::string_view plan) const;
   static bool reads(Layout) { return true; }
 
  private:

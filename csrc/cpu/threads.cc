@@ -85,7 +85,8 @@ struct alignas(64) Stretch {
 
 }  // namespace
 
-int most_threads([[maybe_unused]] Threading threading) {
+int most_threads(Threading threading) {
+  if (threading == Threading::kNone) return 1;
 #ifdef _OPENMP
   if (threading == Threading::kOpenMp) return std::min(omp_get_max_threads(), omp_get_num_procs());
 #endif

@@ -1,30 +1,13 @@
 // The product, and the operations that run it.
 #include "core/params/matmul.h"
 
+#include "core/params/slices.h"
 #include "ops/activation.h"
 #include "ops/operation.h"
+#include "ops/product.h"
 
 namespace jq {
 namespace {
-
-constexpr std::string_view kLayoutNames[] = {"rows", "panels"};
-
-// A table has `rows` x `columns` entries for each matrix; without blocks, one row may serve all.
-template <class T>
-Status as_table(const Operand& operand, bool stacked, int64_t rows, const MatmulParams& p,
-                Table<T>& table) {
-  JQ_TRY(require(operand));
-  const int64_t columns = p.block_scaled ? ceil_div<int64_t>(p.k, kScaleBlock) : 1;
-  const int64_t matrices = stacked ? operand->matrices() : 1;
-  const int64_t own_rows = stacked ? operand->size_from_end(1) : operand->rows();
-  JQ_REQUIRE((own_rows == rows || (own_rows == 1 && !p.block_scaled)) &&
-                 (matrices == 1 || matrices == p.stack.size),
-             operand.error("does not fit its operand"));
-  JQ_TRY(as_optional_pointer(operand, matrices * own_rows * columns, table.data));
-  table.row_stride = own_rows == 1 ? 0 : columns;
-  table.matrix_stride = matrices == 1 ? 0 : own_rows * columns;
-  return {};
-}
 
 Status as_scratch(const Operand& operand, int64_t rows, const MatmulParams& p, Matrix& copy) {
   if (!operand) return {};
@@ -33,27 +16,6 @@ Status as_scratch(const Operand& operand, int64_t rows, const MatmulParams& p, M
   copy = {operand->data, columns, p.a.dtype};
   JQ_REQUIRE(copy.rows_aligned(kOperandAlignment), operand.error("is not aligned"));
   return {};
-}
-
-Rule activation_rule(const MatmulParams& p) {
-  if (p.a.dtype == DType::kInt8) return Rule::kInt8Dynamic;
-  if (p.a.dtype == DType::kFp8) return p.block_scaled ? Rule::kFp8Group : Rule::kFp8Row;
-  no_kernel_for("dtype");
-}
-
-// Quantises `x` into the product's `a`, per row or per 128 columns.
-QuantizeParams activation_quantizer(Matrix x, const MatmulParams& p) {
-  const int64_t group_columns = p.block_scaled ? kScaleBlock : p.k;
-  const int64_t groups_across = p.block_scaled ? ceil_div(p.k, group_columns) : 1;
-  return {.producer = Producer::kPlain,
-          .rule = activation_rule(p),
-          .rows = p.m,
-          .columns = p.k,
-          .grouping = {p.m, 1, group_columns, p.m, groups_across, p.m * groups_across},
-          .x = x,
-          .bounds = {float(kAmaxFloor), INFINITY},
-          .codes = p.a,
-          .scale = const_cast<float*>(p.a_scale.data)};
 }
 
 // With `x`, the operands `a` and `a_scale` are scratch, into which it is quantised. If `b` is float
@@ -74,18 +36,14 @@ struct Product : Arguments {
     JQ_TRY(read_inputs(backend, p, floats));
     JQ_TRY(as_output(out, kFloats, p.m, p.n, p.out));
     if (!p.m || !p.n) return {};
-    JQ_TRY(quantize(backend, floats, p));
+    JQ_TRY(quantize_activations(backend, floats, p));
     return backend.matmul(p, plan);
   }
 
   // `floats` is set if `x` is yet to be quantised.
   Status read_inputs(const auto& backend, MatmulParams& p, Matrix& floats) const {
     p.fast_accum = fast_accum;
-    JQ_TRY(as_choice("layout", layout, kLayoutNames, p.b_layout));
-    JQ_REQUIRE(backend.reads(p.b_layout),
-               "the weight was packed for the CPU: pack it again on this device");
-    JQ_REQUIRE(cache_size > 0, "cache_size must be positive");
-    p.cache_size = int(std::min<int64_t>(cache_size, INT32_MAX));
+    JQ_TRY(read_layout(backend, layout, cache_size, p));
     JQ_TRY(require(b));
     const bool takes_floats = x.name;  // declared, even if this call lacks it
     const bool float_b = p.b_layout == Layout::kPanels && std::ranges::count(kFloats, b->dtype);
@@ -107,13 +65,6 @@ struct Product : Arguments {
     return as_optional_vector(bias, p.n, p.bias);
   }
 
-  static Status quantize(const auto& backend, const Matrix& floats, MatmulParams& p) {
-    if (floats.dtype == DType::kOther) return {};
-    const QuantizeParams quantizer = activation_quantizer(floats, p);
-    p.b_is_ready = quantizer.grouping.count > 0;
-    return quantizer.grouping.count ? backend.before_our_kernel().run(quantizer) : Status{};
-  }
-
   // The rows of codes may be padded past K.
   Status read_room_for_codes(MatmulParams& p) const {
     JQ_TRY(require(a));
@@ -129,32 +80,17 @@ struct Product : Arguments {
         JQ_TRY(as_stack(index, *b, p.stack, p.n));
         p.b_matrix_stride = p.stack.size > 1 ? p.n * p.b.stride : 0;
         return {};
-      case Layout::kPanels:  // [panels, runs, the elements of a run], after a stack's axis
-        JQ_REQUIRE(0 <= n && n <= kMaxExtent, "N is out of range");
+      case Layout::kPanels:
         JQ_TRY(as_index(index, b->size_from_end(3), p.stack));
-        p.n = n;
-        p.b = {b->data, round_up<int64_t>(p.k, kPanelDepthMultiple), dtype};
-        p.b_matrix_stride = round_up<int64_t>(n, kPanelWidth) * p.b.stride;
-        JQ_REQUIRE(b->size() / p.stack.size == p.b_matrix_stride,
-                   b.error("was packed for another N or K"));
-        return check_dense(b, {dtype}, p.stack.size * p.b_matrix_stride);
+        return read_panels(b, dtype, p.stack.size, n, p);
     }
     no_kernel_for("layout");
   }
 
   Status read_scales(MatmulParams& p) const {
     p.block_scaled = block_scaled;
-    const bool int8 = p.a.dtype == DType::kInt8;
-    JQ_REQUIRE(!int8 || p.k <= kMaxInt8Depth, "K is past the int8 limit of 131071");
-    JQ_REQUIRE(p.a.dtype == DType::kFp8 || !block_scaled, "block scales need fp8");
-
-    const int64_t b_scale_rows = block_scaled ? ceil_div<int64_t>(p.n, kScaleBlock) : p.n;
-    JQ_TRY(as_table(a_scale, false, p.m, p, p.a_scale));
-    JQ_TRY(as_table(b_scale, true, b_scale_rows, p, p.b_scale));
-    if (!a_zero_point) return {};
-    JQ_REQUIRE(int8, "a zero point needs int8");
-    JQ_TRY(as_table(a_zero_point, false, p.m, p, p.a_zero_point));
-    return as_table(b_sums, true, p.n, p, p.b_sums);
+    JQ_TRY(read_weight_tables(b_scale, b_sums, bool(a_zero_point), p.stack.size, p));
+    return read_row_tables(a_scale, a_zero_point, p);
   }
 };
 
@@ -189,24 +125,14 @@ struct PanelMatmul : Product {
   }
 };
 
-template <class Pointer>
-void advance(Pointer*& data, int64_t bytes) {
-  if (data) data = reinterpret_cast<Pointer*>(reinterpret_cast<uintptr_t>(data) + bytes);
-}
-
 // Leaves the first half of the weight's rows in `gate`, and gives the second to `up`.
 Status split_weight(MatmulParams& gate, MatmulParams& up) {
-  const int unit = gate.block_scaled                  ? kScaleBlock
-                   : gate.b_layout == Layout::kPanels ? kPanelWidth
-                                                      : 1;
-  JQ_REQUIRE(gate.n % (2 * unit) == 0, "b does not have two halves of whole blocks and panels");
-  const int64_t rows = gate.n /= 2, scale_rows = gate.block_scaled ? rows / kScaleBlock : rows;
+  JQ_REQUIRE(gate.n % (2 * channel_unit(gate)) == 0,
+             "b does not have two halves of whole blocks and panels");
+  gate.n /= 2;
   up = gate;
-  advance(up.b.data, rows * up.b.stride * size_of(up.b.dtype));
-  advance(up.b_scratch.data, rows * up.b_scratch.stride * size_of(up.b.dtype));
-  advance(up.b_scale.data, scale_rows * up.b_scale.row_stride * sizeof(float));
-  advance(up.b_sums.data, rows * up.b_sums.row_stride * sizeof(int32_t));
-  advance(up.bias.data, rows * size_of(up.bias.dtype));
+  skip_channels(up, gate.n);
+  advance(up.b_scratch.data, gate.n * up.b_scratch.stride * size_of(up.b.dtype));
   return {};
 }
 
@@ -239,7 +165,7 @@ struct GatedMatmul : Product {
     JQ_TRY(up ? read_up(backend, p.gate, p.up) : split_weight(p.gate, p.up));
     JQ_TRY(as_output(out, kFloats, p.gate.m, p.gate.n, p.gate.out));
     if (!p.gate.m || !p.gate.n) return {};
-    JQ_TRY(quantize(backend, floats, p.gate));
+    JQ_TRY(quantize_activations(backend, floats, p.gate));
     p.up.out = p.gate.out;
     if (floats.dtype != DType::kOther) p.up.b_is_ready = p.gate.b_is_ready;
     return backend.gated_matmul(p, plan);

@@ -12,7 +12,8 @@ struct SumRows : Arguments {
   Status run(const auto& backend) const {
     SumRowsParams p{};
     JQ_TRY(as_matrix(values, {DType::kInt8}, p.codes));
-    JQ_TRY(as_stack(index, *values, p.stack, p.rows));
+    JQ_TRY(as_index(index, values->rank() > 2 ? values->shape[0] : 1, p.stack));
+    p.rows = values->rows() / p.stack.size;  // of one layer, which may hold many experts
     p.columns = values->columns();
     p.matrix_stride = p.rows * p.codes.stride;
     JQ_TRY(require(sums));

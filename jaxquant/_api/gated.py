@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, Unpack
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.linear import is_8_bit, prepare_linear, run_linear
 from jaxquant._api.matmul import Product, run_product
-from jaxquant._api.operands import Weight, as_weight, usual_activation_group
+from jaxquant._api.operands import as_weight, kind
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantize import QuantizeKeywords, check_keywords
 from jaxquant._api.quantized import Quantized, check_quantized
@@ -34,12 +34,16 @@ def gated_linear(
     instead be pairs `(gate, up)`; only in that form can H be sharded. `activation` is `"silu"` or
     `"gelu_tanh"`. The other arguments, and the gradients, are those of `linear`.
     """
-    if not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    check_activation(activation)
     if not as_quantize:
         return run_product(_BY_ACTIVATION[activation], x, w, bias, out_dtype, fast_accum, index)
     check_keywords("gated_linear", as_quantize)
     return _gated_linear(activation, x, w, bias, out_dtype, fast_accum, index, **as_quantize)
+
+
+def check_activation(activation: Any) -> None:
+    if not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
 
 
 def _parts(w: Any, bias: Any) -> tuple[dict[str, AnyWeight], list[Array | None]]:
@@ -69,9 +73,6 @@ def _check_shapes(weights: dict[str, AnyWeight]) -> None:
 
 
 def _share_a_kernel(weights: dict[str, AnyWeight]) -> bool:
-    def kind(w: Weight) -> Any:
-        return w.dtype, w.layout, usual_activation_group(w)
-
     if not all(is_8_bit(w) for w in weights.values()):
         return False
     kinds = [kind(as_weight(name, w)) for name, w in weights.items()]

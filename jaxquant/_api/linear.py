@@ -6,7 +6,7 @@ from jaxquant._api import operands
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.matmul import Product, prepare_product, run_product
 from jaxquant._api.packed import Packed, checked_layout
-from jaxquant._api.quantize import Producer, QuantizeKeywords, check_keywords, prepare
+from jaxquant._api.quantize import Producer, QuantizeKeywords, Request, check_keywords, prepare
 from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK
@@ -16,7 +16,7 @@ from jaxquant._ops.matmul import LINEAR, MatmulOptions
 from jaxquant._ops.operation import check_shape, spec_of
 
 
-def _refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
+def refuse_options(reason: str, as_quantize: QuantizeKeywords) -> None:
     defaults = {"symmetric": (True,), "power_of_two": (False, None)}
     given = [
         name
@@ -69,7 +69,7 @@ def run_linear(
 ) -> Array:
     fast_accum = as_flag("fast_accum", fast_accum)
     if not is_8_bit(w):
-        _refuse_options("w is a float weight", as_quantize)
+        refuse_options("w is a float weight", as_quantize)
         if isinstance(x, Quantized):
             raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
         return _float_linear(x, w, bias, out_dtype, index)
@@ -97,7 +97,7 @@ def prepare_linear(
 ) -> Product:
     """The product of `linear`, which has no gradient. With keywords, `x` is quantised here."""
     if isinstance(x, Quantized):
-        _refuse_options("x is already Quantized", as_quantize)
+        refuse_options("x is already Quantized", as_quantize)
         out_dtype = "bfloat16" if out_dtype is None else out_dtype
         return prepare_product("x", x, weight, bias, out_dtype, fast_accum, index)
 
@@ -106,21 +106,28 @@ def prepare_linear(
     check_dtype("x", x.dtype, FLOATS)
     operands.check_product("x", tuple(x.shape), weight, bias, index)
     out_dtype = check_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, FLOATS)
-    group = operands.usual_activation_group(weight)
-    block_scaled, fast_accum = group == ACTIVATION_BLOCK, as_flag("fast_accum", fast_accum)
+    block_scaled = operands.usual_activation_group(weight) == ACTIVATION_BLOCK
+    fast_accum = as_flag("fast_accum", fast_accum)
     index = operands.as_index(framework, index, weight.values)
     if not as_quantize:
         inputs = {"a": x, "b": weight.values, "b_scale": weight.scale, "bias": bias, "index": index}
         options = MatmulOptions(out_dtype, block_scaled, fast_accum, "", *weight.layout)
         return Product(framework, options, x, weight, inputs)
+    a = quantize_for(x, weight, as_quantize).run()[0]
+    return prepare_product("x", a, weight, bias, out_dtype, fast_accum, index)
 
-    keywords = as_quantize.copy()
-    if keywords.get("group") is None and (block_scaled or keywords.get("scale") is None):
+
+def quantize_for(x: Array, weight: operands.Weight, as_quantize: QuantizeKeywords) -> Request:
+    """The checked quantisation of `x` that suits the weight, as far as the keywords leave open."""
+    group, keywords = operands.usual_activation_group(weight), as_quantize.copy()
+    if keywords.get("group") is None and (
+        group == ACTIVATION_BLOCK or keywords.get("scale") is None
+    ):
         keywords["group"] = group
     request = prepare(Producer(x), weight.dtype, **keywords)
     # Refuses groups that do not suit the weight, before anything is launched.
     operands.is_block_scaled("x", tuple(x.shape), request.group, weight)
-    return prepare_product("x", request.run()[0], weight, bias, out_dtype, fast_accum, index)
+    return request
 
 
 def _float_linear(x: Array, w: Any, bias: Array | None, out_dtype: DTypeLike, index: Any) -> Array:

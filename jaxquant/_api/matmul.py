@@ -18,12 +18,20 @@ from jaxquant._ops.operation import NoOptions
 from jaxquant._ops.weights import SUM_ROWS
 
 
-def _for_rows(framework: Framework, scale: Array | None, a: Quantized, block_scaled: bool) -> Array:
+def for_rows(framework: Framework, scale: Array | None, a: Quantized, block_scaled: bool) -> Array:
     """Gives each row of `a` its own scales, unless one scale serves them all."""
     if scale is None or (math.prod(scale.shape) == 1 and not block_scaled):
         return scale
     shape = (*a.shape[:-1], scale.shape[-1])
     return scale if tuple(scale.shape) == shape else framework.broadcast_to(scale, shape)
+
+
+def check_same_codes(name: str, a: Quantized, b: Weight) -> None:
+    if dtype_name(a.dtype) != b.dtype:
+        raise TypeError(
+            f"{name} is {dtype_name(a.dtype)} but {b.name} is {b.dtype}: both must be int8, or "
+            "both fp8"
+        )
 
 
 class Product(NamedTuple):
@@ -54,11 +62,7 @@ def prepare_product(
     framework = framework_of(
         name, a.values, **{b.name: b.values}, bias=bias, index=unless_number(index)
     )
-    if dtype_name(a.dtype) != b.dtype:
-        raise TypeError(
-            f"{name} is {dtype_name(a.dtype)} but {b.name} is {b.dtype}: both must be int8, or "
-            "both fp8"
-        )
+    check_same_codes(name, a, b)
     check_product(name, a.shape, b, bias, index)
     block_scaled = is_block_scaled(name, a.shape, a.group, b)
     out_dtype = check_dtype("out_dtype", out_dtype, FLOATS)
@@ -70,8 +74,8 @@ def prepare_product(
         (sums,) = framework.run(SUM_ROWS, NoOptions(), values=b.values, index=index)
     inputs = {
         "a": a.values,
-        "a_scale": _for_rows(framework, a.scale, a, block_scaled),
-        "a_zero_point": _for_rows(framework, a.zero_point, a, block_scaled),
+        "a_scale": for_rows(framework, a.scale, a, block_scaled),
+        "a_zero_point": for_rows(framework, a.zero_point, a, block_scaled),
         "b": b.values,
         "b_scale": b.scale,
         "b_sums": sums,

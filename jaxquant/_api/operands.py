@@ -69,6 +69,11 @@ def usual_activation_group(b: Weight) -> Group:
     )
 
 
+def kind(b: Weight) -> tuple[str, Layout, Group]:
+    """What two weights must have in common to share a kernel."""
+    return b.dtype, b.layout, usual_activation_group(b)
+
+
 def is_block_scaled(name: str, shape: Shape, group: Group, b: Weight) -> bool:
     """Whether activations in these groups go with `b` by blocks, or else by rows."""
     for wanted in _activation_groups(b):

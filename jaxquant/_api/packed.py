@@ -64,9 +64,9 @@ def checked_layout(name: str, w: Packed | Array) -> layouts.Layout:
 
 
 def pack(w: Quantized | Packed | Array) -> Packed:
-    """Lays out a weight `[N, K]`, or a stack `[L, N, K]`, for its device.
+    """Lays out a weight `[N, K]`, or a stack of layers, of experts or of both, for its device.
 
-    `scaled_matmul` and `linear` take the result in place of the weight and give the same answer.
+    Every product takes the result in place of the weight and gives the same answer.
     On a CPU they then read it as one stream. Everywhere, they are spared the copy that an odd K or
     a strided weight costs them, and summing an int8 weight for each zero point.
 
@@ -77,8 +77,10 @@ def pack(w: Quantized | Packed | Array) -> Packed:
 
 def pack_with_cache(w: Quantized | Array, cache_size: int) -> Packed:
     framework = check_quantized("w", w) if isinstance(w, Quantized) else framework_of("w", w)
-    if len(w.shape) not in (2, 3):
-        raise ValueError(f"w must be [N, K] or a stack [L, N, K], got shape {tuple(w.shape)}")
+    if len(w.shape) not in (2, 3, 4):
+        raise ValueError(
+            f"w must be [N, K] or a stack with one or two more axes, got shape {tuple(w.shape)}"
+        )
     if not isinstance(w, Quantized):
         check_dtype("w", w.dtype, FLOATS)
     elif w.zero_point is not None:

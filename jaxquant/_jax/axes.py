@@ -21,6 +21,8 @@ class LogicalAxes(NamedTuple):
     tiles: dict[str | None, int]  # a shard of these axes must be a multiple of the tile
     gathers_weight: bool = False  # whether smaller shards of it are all-gathered first (FSDP)
     batch: Labels = ()  # the axes that `vmap` added
+    stationary: Labels = ()  # the weight stays sharded along these, and the data moves instead
+    located: Labels = ()  # a device must know which shard of these it has
 
 
 def numbered(count: int) -> Labels:
@@ -59,12 +61,14 @@ def map_to_mesh(
         name: sharded(labels, spec)
         for (name, labels), spec in zip(axes.inputs.items(), inputs, strict=True)
     }
-    data, weight = (
-        next((by_input[name] for name in operation.having(role) if name in by_input), [])
+    (data, *_), weights = (
+        [by_input[name] for name in operation.having(role) if name in by_input] or [[]]
         for role in (Role.DATA, Role.WEIGHT)
     )
+    weight = weights[0]
     contracted = [pair for pair in data if pair[0] not in axes.results[0]]
     by_priority = [
+        *(pair for own in weights for pair in own if pair[0] in axes.stationary),
         *(pair for pair in data if pair in weight),  # nothing has to move for these
         *(sharded(axes.results[0], results[0]) if results else ()),
         *(pair for pair in data if pair not in contracted),

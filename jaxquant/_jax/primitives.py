@@ -17,7 +17,7 @@ from jaxquant._basics.types import Array
 from jaxquant._jax import private, sharding
 from jaxquant._jax.call import Call, Results, as_call, present, with_absent
 from jaxquant._jax.kernels import run_kernel
-from jaxquant._jax.rules.common import RULES
+from jaxquant._jax.rules.common import RULES, run_reference
 from jaxquant._ops.framework import no_gradient_message
 from jaxquant._ops.operation import Operation
 
@@ -83,14 +83,8 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
     return results, [0] * len(results)
 
 
-def _run_reference(operation: Operation, options: Any, **inputs: Array) -> Results:
-    if (reference := RULES[operation].reference) is None:
-        raise NotImplementedError(f"{operation.name} has no jax.numpy form")
-    return reference(options, **inputs)
-
-
 def on_one_device(call: Call, platform: str | None) -> Callable[..., list[Array]]:
-    run_here = run_kernel if platform else _run_reference
+    run_here = run_kernel if platform else run_reference
     if expand := RULES[call.operation].expand:
         return expand(run_here, call, platform)
     return call.for_each_example(functools.partial(run_here, call.operation, call.options))

@@ -15,7 +15,16 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxquant._basics.types import Array
 from jaxquant._jax import private
-from jaxquant._jax.axes import AxisSpec, LogicalAxes, MeshAxes, axis_spec, map_to_mesh, numbered
+from jaxquant._jax.axes import (
+    AxisMap,
+    AxisSpec,
+    Labels,
+    LogicalAxes,
+    MeshAxes,
+    axis_spec,
+    map_to_mesh,
+    numbered,
+)
 from jaxquant._jax.call import Call, Run, Runner, present
 from jaxquant._jax.kernels import TARGETS
 from jaxquant._jax.rules.common import RULES
@@ -65,6 +74,25 @@ def _fsdp_axes(given: AxisSpec, needed: AxisSpec, shape: Sequence[int], mesh: An
     )
 
 
+def _safe_within(
+    axis_map: AxisMap, summed: Sequence[str | None], located: Labels, mesh: Any, within: MeshAxes
+) -> AxisMap:
+    """XLA does not say in which order the devices of the axes `within` come.
+
+    So only a reduction over them all is safe, and a device knows its shard only along a lone axis.
+    """
+    all_summed = sum(len(axis_map[label]) for label in summed) == len(mesh.shape)
+
+    def is_safe(label: str | None) -> bool:
+        if label in located:
+            return len(within) == 1 and axis_map[label] == tuple(mesh.shape)
+        if label in summed and located:  # such an operation sums over each axis apart
+            return len(axis_map[label]) == len(mesh.shape)
+        return label not in summed or all_summed
+
+    return {label: own for label, own in axis_map.items() if is_safe(label)}
+
+
 def _partition(
     run: Run,
     call: Call,
@@ -76,33 +104,31 @@ def _partition(
 ) -> Partition:
     """`given` is how the inputs are sharded, and `wanted` how the results should be.
 
-    Under a `shard_map` that leaves the axes `within` to XLA, `mesh` stands for those alone. XLA
-    does not say in which order their devices come, so only a reduction over them all is safe.
+    Under a `shard_map` that leaves the axes `within` to XLA, `mesh` stands for those alone.
     """
     axes, shapes = _logical_axes(call, arrays), [array.shape for array in arrays]
     axis_map = map_to_mesh(call.operation, axes, shapes, given, wanted, mesh.shape)
     summed = [label for label in axis_map if any(label not in own for own in axes.results)]
-    reduced = _of_several_devices((name for label in summed for name in axis_map[label]), mesh)
-    if within and len(reduced) == len(mesh.shape):
-        reduced = within
-    elif within:
-        axis_map = {label: own for label, own in axis_map.items() if own[0] not in reduced}
-        reduced = ()
+    if within:
+        axis_map = _safe_within(axis_map, summed, axes.located, mesh, within)
+    split = {label: _of_several_devices(own, mesh) for label, own in axis_map.items()}
+    reduced = tuple(name for label in summed for name in split.get(label, ()))
+    if within:  # whose names are the ones that a collective knows
+        split, reduced = dict.fromkeys(split, within), reduced and within
 
     inputs = [axis_spec(labels, axis_map) for labels in axes.inputs.values()]
-    fsdp: AxisSpec = ()
-    if axes.gathers_weight and not within:
-        weights = call.operation.having(Role.WEIGHT)
-        slots = [slot for slot, name in enumerate(call.names) if name in weights]
-        each = [_fsdp_axes(given[slot], inputs[slot], shapes[slot], mesh) for slot in slots]
-        fsdp = each[0] if len(set(each)) == 1 else ((), ())  # or else XLA gathers them
-        for slot in slots:
+    fsdp: dict[str, AxisSpec] = {}
+    gathered = call.operation.having(Role.WEIGHT) if axes.gathers_weight and not within else []
+    for slot, name in enumerate(call.names):
+        if name in gathered and any(
+            own := _fsdp_axes(given[slot], inputs[slot], shapes[slot], mesh)
+        ):
             *leading, n, k = inputs[slot]
-            inputs[slot] = (*leading, n + fsdp[0], k + fsdp[1])
+            inputs[slot], fsdp[name] = (*leading, n + own[0], k + own[1]), own
 
     runner = Runner(run, call.operation, call.options)
     return Partition(
-        call.for_each_example(functools.partial(run_shard, runner, reduced, fsdp)),
+        call.for_each_example(functools.partial(run_shard, runner, split, reduced, fsdp)),
         [partition_spec(spec) for spec in inputs],
         [partition_spec(axis_spec(labels, axis_map)) for labels in axes.results],
     )
@@ -204,9 +230,10 @@ def _sharding_rule(axes: LogicalAxes) -> SdyShardingRule:
         return tuple(ArrayMapping(*map(factor, labels)) for labels in arrays)
 
     inputs, results = mappings([*axes.inputs.values(), (None,)]), mappings(axes.results)
-    summed = {label for own in axes.inputs.values() for label in own if label}
-    summed -= set(axes.results[0])
-    return SdyShardingRule(inputs, results, reduction_factors=tuple(sorted(summed)))
+    # Shardy wants these in the order in which they first appear.
+    labels = dict.fromkeys(label for own in axes.inputs.values() for label in own if label)
+    summed = tuple(label for label in labels if label not in axes.results[0])
+    return SdyShardingRule(inputs, results, reduction_factors=summed)
 
 
 def _left_to_xla(context: Any) -> MeshAxes:

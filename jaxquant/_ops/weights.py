@@ -6,7 +6,7 @@ from jaxquant._ops.operation import Input, NoOptions, Operation, Outputs, Role, 
 
 def _sum_rows_rule(options: NoOptions, values: Spec, index: Spec | None = None) -> Outputs:
     check_matrix("values", values, [INT8])
-    rows = values.shape[:-1] if index is None else values.shape[-2:-1]
+    rows = values.shape[:-1] if index is None else values.shape[1:-1]
     return Outputs((Spec((*rows, 1), "int32"),))
 
 

@@ -16,21 +16,7 @@ from support.checks import (
     check_quantize,
     relative_error,
 )
-from support.targets import JaxTarget
-
-ANY_PLATFORM = [jax.export.DisabledSafetyCheck.platform()]
-
-
-class Portable(JaxTarget):
-    def jit(self, function):
-        def run(*arguments):
-            # The export would refuse any custom call of ours.
-            export = jax.export.export(
-                jax.jit(function), platforms=["tpu"], disabled_checks=ANY_PLATFORM
-            )
-            return export(*arguments).call(*arguments)
-
-        return run
+from support.targets import Portable
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 import jaxquant as jq
 
-from support import data, oracle
+from support import data, experts, oracle
 from support.checks import assert_product, assert_same_bits, check_producer, check_quantize
 
 pytestmark = [pytest.mark.large, pytest.mark.only("cuda")]
@@ -104,3 +104,19 @@ def test_stack_past_2_to_the_31(on, m):
     last = data.layer_of(pattern, np.arange(2099 * 256, 2100 * 256) % PERIOD)
     got = on.call(jq.scaled_matmul, a, stack, index=2099)
     assert_product(got, oracle.scaled_matmul(a, last), "bfloat16")
+
+
+def test_the_last_expert_of_a_stack_past_2_to_the_31(on):
+    count, d, h = 2**31 // (1024 * 1024) + 3, 1024, 1024
+    pattern = data.operand((PERIOD, d), "int8").values
+    codes = on.repeat_rows(pattern, count * h).reshape(count, h, d)
+    w = jq.Quantized(codes, 2.0**-12)
+    last = pattern[np.arange((count - 1) * h, count * h) % PERIOD][None]
+    own = oracle.Codes(last, np.full((1, 1, 1), 2.0**-12, np.float32), None, jq.PER_TENSOR)
+
+    x, sizes = data.floats((5, d)), np.bincount([count - 1] * 5).astype(np.int32)
+    got = on.call(jq.ragged_linear, x, w, sizes)
+    assert_product(got, experts.ragged_linear(x, own, [5]), "bfloat16")
+    ids, weights = np.zeros((5, 1), np.int32), np.ones((5, 1), np.float32)
+    got = on.call(jq.moe, x, (w, w), w, ids + count - 1, weights)
+    experts.assert_moe(got, experts.moe(x, (own, own), own, ids, weights), "int8")

@@ -37,7 +37,7 @@ SPOILERS = {
     "no_strides": one_element_over_and_over,
 }
 # Nothing else fixes the width of these operations' first operand, so a narrower one is valid.
-FREE_WIDTH = ("scaled_matmul", "linear", "sum_rows")
+FREE_WIDTH = ("scaled_matmul", "linear", "sum_rows", "ragged_matmul")
 
 
 @pytest.mark.only("torch")

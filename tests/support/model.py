@@ -25,6 +25,9 @@ def run(x, norm, kernel, stack, limit, index):
     hidden = jq.scaled_matmul(normed, fp8)
     gated = jq.silu_mul_quantize(hidden, "int8", symmetric=False)
     whole = jq.quantize(total, "fp8", group=jq.PER_TENSOR)
+    experts = kernel[:60, :136].reshape(3, 20, 136)
+    down = jq.quantize_weight(experts, "int8", contract_axes=1, batch_axes=0)
+    ids, sizes = gated.values[:, :2] % 4, stack.values[:, 0, 0] % 3
     return [
         jq.scaled_matmul(gated, stack, index=index),
         jq.linear(x, int8),
@@ -34,4 +37,6 @@ def run(x, norm, kernel, stack, limit, index):
         jq.gated_linear(x, int8, activation="gelu_tanh"),
         jq.gated_linear(gated, (stack, stack), (None, norm[:40]), index=index),
         jq.gated_linear(x, blocks),  # whose halves share a block, so it takes two steps
+        jq.ragged_linear(gated, stack, sizes),
+        jq.moe(hidden[:, :136], stack, down, ids, x[:, :2], first_expert=index, amax_limit=limit),
     ]

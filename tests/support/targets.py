@@ -89,6 +89,22 @@ class JaxTarget(Target):
         return bool(jax.jit(compare)(array, self.put(_as_integers(pattern))))
 
 
+class Portable(JaxTarget):
+    """Lowers for a TPU, which has no kernels, and runs that on the CPU."""
+
+    def jit(self, function):
+        anywhere = [jax.export.DisabledSafetyCheck.platform()]
+
+        def run(*arguments):
+            # The export would refuse any custom call of ours.
+            export = jax.export.export(
+                jax.jit(function), platforms=["tpu"], disabled_checks=anywhere
+            )
+            return export(*arguments).call(*arguments)
+
+        return run
+
+
 class TorchTarget(Target):
     framework = "torch"
 

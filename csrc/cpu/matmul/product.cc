@@ -1,5 +1,7 @@
 // Splits a product into tasks, feeds an engine with slabs, and finishes each task while it is in
 // cache. A weight that is not packed is packed slab by slab, so it gives the same bits.
+#include "cpu/matmul/product.h"
+
 #include <cstring>
 
 #include "cpu/backend.h"
@@ -25,7 +27,8 @@ class VectorEngine final : public Engine {
   void (*const kernel_)(const Slab&);
 };
 
-std::unique_ptr<Engine> make_engine(const MatmulParams& p, bool packed, int threads) {
+std::unique_ptr<Engine> make_engine(MatmulParams p, int row_multiple, bool packed, int threads) {
+  if (p.m > 2 * row_multiple) p.m = round_up<int64_t>(p.m, row_multiple);
 #if JQ_WITH_ONEDNN
   if (auto engine = amx::make_engine(p, packed, threads)) return engine;
   if (auto engine = onednn::make_engine(p, threads)) return engine;
@@ -44,15 +47,11 @@ std::unique_ptr<Engine> make_engine(const MatmulParams& p, bool packed, int thre
   return std::make_unique<VectorEngine>(k.multiply, form, kVectorSlabDepth, rows);
 }
 
-double nanoseconds(const MatmulParams& p) {
-  const double each_product = level() == Level::kAmx ? 0.002 : 0.01;
-  return double(p.n) * p.k * size_of(p.b.dtype) * (0.06 + each_product * p.m) + 0.5 * p.m * p.n;
-}
-
 class Product {
  public:
-  // With `gated`, `params` is its gate.
-  Product(const MatmulParams& params, Threading threading, const GatedMatmulParams* gated = nullptr)
+  // With `gated`, `params` is its gate. The engine is made for a multiple of `row_multiple` rows.
+  Product(const MatmulParams& params, Threading threading, const GatedMatmulParams* gated = nullptr,
+          int row_multiple = 1)
       : p_(params),
         gated_(gated),
         kernels_(kernels()),
@@ -61,7 +60,7 @@ class Product {
         depth_(round_up<int64_t>(params.k, kPanelDepthMultiple)),
         threading_(threading),
         team_(threading, nanoseconds(params) * (gated ? 2 : 1)),
-        engine_(make_engine(params, packed_, team_.size())),
+        engine_(make_engine(params, row_multiple, packed_, team_.size())),
         blocking_(engine_->blocking()),
         block_bytes_(blocking_.stored_rows * depth_ * size_of(blocking_.form)),
         blocks_at_once_(std::clamp<int64_t>(kPreparedBytes / (block_bytes_ + 1), 1, blocks())),
@@ -250,16 +249,29 @@ class Product {
 
 }  // namespace
 
-Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
+double nanoseconds(const MatmulParams& p) {
+  const double each_product = level() == Level::kAmx ? 0.002 : 0.01;
+  return double(p.n) * p.k * size_of(p.b.dtype) * (0.06 + each_product * p.m) + 0.5 * p.m * p.n;
+}
+
+Status check_product(std::string_view plan) {
   JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
-  JQ_TRY(check_level());
+  return check_level();
+}
+
+void multiply_in_task(const MatmulParams& p, const GatedMatmulParams* gated) {
+  // Groups come in every size, and oneDNN compiles a kernel for each number of rows.
+  Product(p, Threading::kNone, gated, /*row_multiple=*/8).run();
+}
+
+Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
+  JQ_TRY(check_product(plan));
   Product(p, threading_).run();
   return {};
 }
 
 Status CpuBackend::gated_matmul(const GatedMatmulParams& p, std::string_view plan) const {
-  JQ_REQUIRE(plan.empty(), "the CPU back end has no plans to choose from");
-  JQ_TRY(check_level());
+  JQ_TRY(check_product(plan));
   Product(p.gate, threading_, &p).run();
   return {};
 }

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._basics.types import Array
-from jaxquant._jax.axes import LogicalAxes, MeshAxes, Specs
+from jaxquant._jax.axes import AxisMap, LogicalAxes, MeshAxes, Specs
 from jaxquant._jax.call import Call, Inputs, Results, Run, Runner
 from jaxquant._ops.operation import Operation, Role, Spec
 
@@ -26,9 +26,17 @@ class Rules(NamedTuple):
     check_platform: Callable[[Any, str], None] = lambda options, platform: None
     # For an operation that is not native: its lowering on one device of a platform.
     expand: Callable[[Run, Call, str | None], Callable[..., list[Array]]] | None = None
+    # In place of `reduce`, what a device does given the mesh axes that shard each logical axis.
+    shard: Callable[[Runner, Inputs, AxisMap], Results] | None = None
 
 
 RULES: dict[Operation, Rules] = {}
+
+
+def run_reference(operation: Operation, options: Any, **inputs: Array | None) -> Results:
+    if (reference := RULES[operation].reference) is None:
+        raise NotImplementedError(f"{operation.name} has no jax.numpy form")
+    return reference(options, **{name: a for name, a in inputs.items() if a is not None})
 
 
 def pick(table: Array | None, index: Array | None) -> Array:
@@ -49,8 +57,13 @@ def loop(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     return results
 
 
-def loop_over_stack(op: Runner, mapped: Inputs, shared: Inputs, rank: int = 2) -> Results:
-    """Reads each example's weights in place, from stacks of all. A weight has `rank` axes."""
+def loop_over_stack(
+    op: Runner, mapped: Inputs, shared: Inputs, rank: int = 2, table_rank: int = 2
+) -> Results:
+    """Reads each example's weights in place, from stacks of all.
+
+    Apart from a layer axis, a weight has `rank` axes, and its scales and sums `table_rank`.
+    """
     names = [name for name in op.operation.having(Role.WEIGHT) if name in mapped | shared]
     # One index serves all the weights, and an empty stack would be refused.
     if any(name not in mapped or mapped[name].shape[0] == 0 for name in names):
@@ -65,7 +78,8 @@ def loop_over_stack(op: Runner, mapped: Inputs, shared: Inputs, rank: int = 2) -
     for table in op.operation.having(Role.WEIGHT_SCALE, Role.WEIGHT_SUMS):
         if table in mapped or table in shared:
             own = mapped.pop(table) if table in mapped else shared[table][None]
-            own = own[:, None] if own.ndim == 3 else own
-            own = jnp.broadcast_to(own, (size, layers, *own.shape[2:]))
+            own = own[:, None] if own.ndim == table_rank + 1 else own
+            experts = first.shape[-rank : -rank + table_rank - 2]
+            own = jnp.broadcast_to(own, (size, layers, *experts, *own.shape[-2:]))
             shared[table] = lax.collapse(own, 0, 2)
     return loop(op, mapped, shared)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxquant._basics.types import Array
 from jaxquant._jax.axes import Labels, LogicalAxes, MeshAxes, Specs, broadcast_labels, numbered
 from jaxquant._jax.call import Call, Inputs, Results, Run, Runner
-from jaxquant._jax.rules.common import RULES, Rules, with_batch_axis
+from jaxquant._jax.rules.common import RULES, Rules, run_reference, with_batch_axis
 from jaxquant._jax.rules.matmul import batch_product, check_platform, matmul_axes
 from jaxquant._jax.rules.quantize import silu
 from jaxquant._ops.gated import (
@@ -88,12 +88,8 @@ def _products(run: Run, options: GatedOptions, inputs: Inputs) -> Inputs:
 
 
 def _matmul(options: GatedOptions, **inputs: Array) -> Results:
-    def run(operation: Operation, options: Any, **inputs: Array) -> Results:
-        reference = RULES[operation].reference
-        assert reference is not None
-        return reference(options, **inputs)
-
-    return _activation(ActivationOptions(options.activation), **_products(run, options, inputs))
+    products = _products(run_reference, options, inputs)
+    return _activation(ActivationOptions(options.activation), **products)
 
 
 def _activate_after_the_sum(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:

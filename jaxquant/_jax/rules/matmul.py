@@ -127,7 +127,7 @@ def _add_bias(out: Array, bias: Array | None, dtype: str) -> Array:
     return out.astype(dtype)
 
 
-def _scaled_matmul(
+def scaled_matmul(
     options: MatmulOptions,
     a: Array,
     a_scale: Array,
@@ -161,10 +161,10 @@ def _linear(options: MatmulOptions, x: Array, b: Array, **others: Array) -> tupl
         out = jnp.inner(x.astype(_F32), b.astype(_F32))
         return (_add_bias(out, others.get("bias"), options.out_dtype),)
     a, a_scale, _, _ = quantize(activation_options(b.dtype.name, options.block_scaled), x)
-    return _scaled_matmul(options, a, a_scale, b, **others)
+    return scaled_matmul(options, a, a_scale, b, **others)
 
 
 RULES[SCALED_MATMUL] = Rules(
-    matmul_axes, batch_product, _scaled_matmul, sum_partial_products, check_platform
+    matmul_axes, batch_product, scaled_matmul, sum_partial_products, check_platform
 )
 RULES[LINEAR] = Rules(matmul_axes, batch_product, _linear, _linear_shard, check_platform)

@@ -13,15 +13,16 @@ from jaxquant._ops.weights import SUM_ROWS, TRANSPOSE
 
 
 def _axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
-    if "index" in inputs:
-        return LogicalAxes({"values": (None, "n", "k"), "index": ()}, [("n", None)], {})
     rows = numbered(len(results[0].shape) - 1)
+    if "index" in inputs:
+        return LogicalAxes({"values": (None, *rows, "k"), "index": ()}, [(*rows, None)], {})
     return LogicalAxes({"values": (*rows, "k")}, [(*rows, None)], {})
 
 
 def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     if "index" in mapped or "index" in shared:
-        return loop_over_stack(op, mapped, shared)
+        rank = mapped["values"].ndim - 2 if "values" in mapped else shared["values"].ndim - 1
+        return loop_over_stack(op, mapped, shared, rank)
     return op(**mapped)
 
 

@@ -1,0 +1,100 @@
+// What the operations that multiply share, dense and ragged alike.
+#pragma once
+
+#include "core/params/matmul.h"
+#include "ops/checks.h"
+
+namespace jq {
+
+inline constexpr std::string_view kLayoutNames[] = {"rows", "panels"};
+
+Status read_layout(const auto& backend, std::string_view layout, int64_t cache_size,
+                   MatmulParams& p) {
+  JQ_TRY(as_choice("layout", layout, kLayoutNames, p.b_layout));
+  JQ_REQUIRE(backend.reads(p.b_layout),
+             "the weight was packed for the CPU: pack it again on this device");
+  JQ_REQUIRE(cache_size > 0, "cache_size must be positive");
+  p.cache_size = int(std::min<int64_t>(cache_size, INT32_MAX));
+  return {};
+}
+
+// `b` is `matrices` times [panels, runs, the elements of a run], whose shape does not show N.
+inline Status read_panels(const Operand& b, DType dtype, int64_t matrices, int64_t n,
+                          MatmulParams& p) {
+  JQ_REQUIRE(0 <= n && n <= kMaxExtent, "N is out of range");
+  p.n = n;
+  p.b = {b->data, round_up<int64_t>(p.k, kPanelDepthMultiple), dtype};
+  p.b_matrix_stride = round_up<int64_t>(n, kPanelWidth) * p.b.stride;
+  JQ_REQUIRE(b->size() / matrices == p.b_matrix_stride, b.error("was packed for another N or K"));
+  return check_dense(b, {dtype}, matrices * p.b_matrix_stride);
+}
+
+inline int64_t scales_in_a_row(const MatmulParams& p) {
+  return p.block_scaled ? ceil_div<int64_t>(p.k, kScaleBlock) : 1;
+}
+
+// A table has `rows` rows for each of `stacked` matrices, or for them all. Without blocks, one row
+// may serve all. With a `stacked` of 0, every leading axis counts rows.
+template <class T>
+Status as_table(const Operand& operand, int64_t stacked, int64_t rows, const MatmulParams& p,
+                Table<T>& table) {
+  JQ_TRY(require(operand));
+  const int64_t columns = scales_in_a_row(p);
+  const int64_t matrices = stacked ? operand->matrices() : 1;
+  const int64_t own_rows = stacked ? operand->size_from_end(1) : operand->rows();
+  JQ_REQUIRE((own_rows == rows || (own_rows == 1 && !p.block_scaled)) &&
+                 (matrices == 1 || matrices == stacked),
+             operand.error("does not fit its operand"));
+  JQ_TRY(as_optional_pointer(operand, matrices * own_rows * columns, table.data));
+  table.row_stride = own_rows == 1 ? 0 : columns;
+  table.matrix_stride = matrices == 1 ? 0 : own_rows * columns;
+  return {};
+}
+
+// `sums` are read if the activations have a zero point.
+inline Status read_weight_tables(const Operand& scale, const Operand& sums, bool zero_point,
+                                 int64_t matrices, MatmulParams& p) {
+  const bool int8 = p.b.dtype == DType::kInt8;
+  JQ_REQUIRE(!int8 || p.k <= kMaxInt8Depth, "K is past the int8 limit of 131071");
+  JQ_REQUIRE(p.b.dtype == DType::kFp8 || !p.block_scaled, "block scales need fp8");
+  JQ_REQUIRE(int8 || !zero_point, "a zero point needs int8");
+  const int64_t scale_rows = p.block_scaled ? ceil_div<int64_t>(p.n, kScaleBlock) : p.n;
+  JQ_TRY(as_table(scale, matrices, scale_rows, p, p.b_scale));
+  return zero_point ? as_table(sums, matrices, p.n, p, p.b_sums) : Status{};
+}
+
+inline Status read_row_tables(const Operand& scale, const Operand& zero_point, MatmulParams& p) {
+  JQ_TRY(as_table(scale, 0, p.m, p, p.a_scale));
+  return zero_point ? as_table(zero_point, 0, p.m, p, p.a_zero_point) : Status{};
+}
+
+inline Rule activation_rule(const MatmulParams& p) {
+  if (p.a.dtype == DType::kInt8) return Rule::kInt8Dynamic;
+  if (p.a.dtype == DType::kFp8) return p.block_scaled ? Rule::kFp8Group : Rule::kFp8Row;
+  no_kernel_for("dtype");
+}
+
+// Quantises `x` into the product's `a`, per row or per 128 columns.
+inline QuantizeParams activation_quantizer(Matrix x, const MatmulParams& p) {
+  const int64_t group_columns = p.block_scaled ? kScaleBlock : p.k;
+  const int64_t groups_across = scales_in_a_row(p);
+  return {.producer = Producer::kPlain,
+          .rule = activation_rule(p),
+          .rows = p.m,
+          .columns = p.k,
+          .grouping = {p.m, 1, group_columns, p.m, groups_across, p.m * groups_across},
+          .x = x,
+          .bounds = {float(kAmaxFloor), INFINITY},
+          .codes = p.a,
+          .scale = const_cast<float*>(p.a_scale.data)};
+}
+
+// Launches that quantiser, unless `floats` is absent.
+Status quantize_activations(const auto& backend, const Matrix& floats, MatmulParams& p) {
+  if (floats.dtype == DType::kOther) return {};
+  const QuantizeParams quantizer = activation_quantizer(floats, p);
+  p.b_is_ready = quantizer.grouping.count > 0;
+  return quantizer.grouping.count ? backend.before_our_kernel().run(quantizer) : Status{};
+}
+
+}  // namespace jq
