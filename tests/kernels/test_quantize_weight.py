@@ -31,6 +31,15 @@ def test_both_orders_of_a_matrix(on, shape, dtype):
     check_schemes(on, matrix, 1, matrix)
 
 
+@pytest.mark.sanitize
+@pytest.mark.only("torch", "cuda")
+@pytest.mark.parametrize("depth", [8, 520, 4096, 8200, 16384, 16392])
+def test_every_width_of_a_strip(on, depth):
+    matrix = data.floats((72, depth))
+    matrix[3, -1], matrix[70, 0], matrix[5] = np.nan, -np.inf, 0
+    check_schemes(on, np.ascontiguousarray(matrix.T), 0, matrix)
+
+
 @pytest.mark.parametrize("axes", [0, -1, 1, (0, 1), (1, 2), (1, 0), [0, 2], (0, 1, 2)], ids=str)
 def test_contract_axes_become_k_in_order(on, axes):
     kernel = data.floats((40, 6, 33))

@@ -48,6 +48,7 @@ Status CudaBackend::run(const QuantizeParams& params) const {
   };
 
   if (is_short_run(p, queue.device)) return quantize_short_run(p, queue);
+  if (strips_serve(p, queue.device)) return quantize_strips(p, queue);
   if (is_static(p.rule)) return run_pass(Pass::kEncode, queue);
 
   const Grid over_groups = {ceil_div<int64_t>(p.grouping.count, kThreads), kThreads};

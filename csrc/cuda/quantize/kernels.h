@@ -22,6 +22,10 @@ bool tiles_serve(const QuantizeParams& params);
 bool tiles_fit_one_pass(const QuantizeParams& params);
 Status quantize_tiles(const QuantizeParams& params, Pass pass, const Queue& queue);
 
+// On Hopper, a transposed weight with a scale for each channel, and a K of up to 16,384.
+bool strips_serve(const QuantizeParams& params, const Device& device);
+Status quantize_strips(const QuantizeParams& params, const Queue& queue);
+
 // A few thousand plain, contiguous values with one static scale.
 bool is_short_run(const QuantizeParams& params, const Device& device);
 Status quantize_short_run(const QuantizeParams& params, const Queue& queue);
