@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxquant import _core
 from jaxquant._cli.arguments import UsageError, writable_file
-from jaxquant._cli.benchmark import command, sweep_suite
+from jaxquant._cli.benchmark import command, experts_suite, sweep_suite
 from jaxquant._cli.benchmark.suites import SUITES, cases_of
 from jaxquant._cli.info import CPU_ONLY, NO_PLUGIN, jax_misses_gpu
 
@@ -46,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{CPU_ONLY}, or set JAX_PLATFORMS=cpu")
     if sweep_suite.SUITE in arguments.suites and not setting.torch:
         raise UsageError("the sweep needs torch, built for this device: install jaxquant[torch]")
+    if experts_suite.SUITE in arguments.suites and setting.gpu and not setting.torch:
+        raise UsageError("the experts suite needs torch, built for CUDA: install jaxquant[torch]")
     cases = cases_of(arguments.suites or SUITES, setting)
     if not cases:
         raise UsageError("the cpu suite runs only on the CPU: set JAX_PLATFORMS=cpu")
@@ -64,7 +66,7 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     add("--match", default="", metavar="TEXT", help="only cases with TEXT in the name")
-    add("--seed", type=int, default=0, help="draws the sweep's numbers of tokens (default: 0)")
-    add("--autotune", action="store_true", help="let XLA tune the sweep's bfloat16 MLPs (slow)")
+    add("--seed", type=int, default=0, help="draws numbers of tokens and routings (default: 0)")
+    add("--autotune", action="store_true", help="let XLA tune bfloat16 MLPs and experts (slow)")
     add("--json", metavar="FILE", help="also write the results to FILE")
     parser.set_defaults(run=run)

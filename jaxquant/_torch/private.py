@@ -17,7 +17,9 @@ from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 pytree = _pytree
-scaled_mm, int_mm = torch._scaled_mm, torch._int_mm  # what the benchmark compares with
+# What the benchmark compares with.
+scaled_mm, int_mm = torch._scaled_mm, torch._int_mm
+scaled_grouped_mm, grouped_mm = torch._scaled_grouped_mm, torch._grouped_mm
 
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl

@@ -183,7 +183,7 @@ def test_the_gpu_suites_have_a_peer_and_a_name_for_every_case():
     pytest.importorskip("torch")
     cases = cases_of(SUITES, Setting(gpu=True, torch=True))
     assert len({case.name for case in cases}) == len(cases)
-    assert all(case.peers for case in cases)
+    assert all(case.peers or case.bounds for case in cases)
 
 
 def test_one_run_has_every_gpu_suite_with_the_wall_clock_first(monkeypatch):

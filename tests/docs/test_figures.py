@@ -45,7 +45,7 @@ def results(tmp_path_factory):
 
     for name in pages.MACHINES:
         gpu = name == pages.GPU
-        suites = [suite for suite in SUITES if suite != "sweep"]
+        suites = [suite for suite in SUITES if suite not in ("sweep", "experts")]
         cases = cases_of(suites if gpu else ["cpu", "decoder"], Setting(gpu, torch=True))
         rows = [make_row(c, {each: outcome(c, each) for each in c.contestants}) for c in cases]
         device = "NVIDIA H200" if gpu else machine.processor()

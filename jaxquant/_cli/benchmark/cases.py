@@ -11,7 +11,8 @@ from jaxquant._cli.benchmark.operands import Operand
 OURS = "jaxquant"
 COPY = "copy"
 READ = "read"
-BANDWIDTHS = (COPY, READ)  # peers of whose bandwidth a case gets a share
+LIMIT = "limit"
+BANDWIDTHS = (COPY, READ, LIMIT)  # peers of whose speed a case gets a share
 XLA = "XLA"
 DTYPES = ("int8", "fp8")
 
@@ -19,8 +20,8 @@ DTYPES = ("int8", "fp8")
 class Setting(NamedTuple):
     gpu: bool
     torch: bool  # installed, and able to use the same device
-    seed: int = 0  # of the sweep's shapes
-    autotune: bool = False  # whether XLA tunes the sweep's bfloat16 products
+    seed: int = 0  # of the random numbers of tokens, and of the experts' routing
+    autotune: bool = False  # whether XLA tunes the bfloat16 MLPs and expert layers
 
 
 class Problem(NamedTuple):
@@ -31,6 +32,7 @@ class Problem(NamedTuple):
     error: Callable[..., Array]  # takes the result and then the operands
     tolerance: float
     in_torch: bool = False  # whether the operands are made, and `error` is run, in torch or in JAX
+    bytes_read: int | None = None  # by one call, if it reads only a part of its operands
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,14 @@ class Stopwatch:
     name: str
     prepare: Callable[[], Batch]  # may raise `WrongResult`
     rounds: int = ROUNDS
+    pause_s: float = 0  # before each batch
+
+
+class Bound(NamedTuple):
+    """A case takes at least as long as `calls` calls of the fastest of `yardsticks`."""
+
+    yardsticks: tuple[Contestant, ...]  # timed once in a run
+    calls: float
 
 
 def case_name(suite: str, shape: Shape, variant: str) -> str:
@@ -71,11 +81,16 @@ class Case(NamedTuple):
     ours: Contestant | Stopwatch
     peers: tuple[Contestant | Stopwatch, ...]  # of several with one name, the fastest counts
     traffic: float = 1.0  # the bytes that must move, over those that the copy moves
+    bounds: tuple[Bound, ...] = ()  # the longest is shown as the peer `LIMIT`
 
     @property
     def name(self) -> str:
         return case_name(self.suite, self.shape, self.variant)
 
     @property
+    def yardsticks(self) -> tuple[Contestant, ...]:
+        return tuple(each for bound in self.bounds for each in bound.yardsticks)
+
+    @property
     def contestants(self) -> tuple[Contestant | Stopwatch, ...]:
-        return (self.ours, *self.peers)
+        return (self.ours, *self.peers, *self.yardsticks)

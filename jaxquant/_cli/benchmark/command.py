@@ -12,6 +12,7 @@ from jaxquant._cli.benchmark import (
     cpu_suite,
     decoder_runner,
     decoder_suite,
+    experts_suite,
     machine,
     record,
     report,
@@ -75,6 +76,8 @@ def run(setting: Setting, chosen: Sequence[Case], path: Path | None, command: st
     if setting.gpu and any(case.suite == sweep_suite.SUITE for case in chosen):
         tuning = "the kernels that XLA times fastest" if setting.autotune else "cuBLAS, untuned"
         _say(f"The sweep's seed is {setting.seed}. Its bfloat16 MLPs run on {tuning}.")
+    if any(case.suite == experts_suite.SUITE for case in chosen):
+        _say(experts_suite.method(setting))
     _say("In brackets: jaxquant's speed over the peer's, or its share of the peer's bandwidth.")
     if not setting.torch:
         _say("torch's peers are left out: no torch is installed for this device.")

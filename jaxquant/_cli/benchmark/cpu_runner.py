@@ -24,7 +24,7 @@ from jaxquant._cli.benchmark.results import Failure, Outcome, Row, make_row, unl
 from jaxquant._cli.benchmark.runner import describe_error
 
 _ENOUGH_SECONDS = 2.0  # after which a contestant sits the remaining rounds out
-_SETTLING_SECONDS = 0.03  # for idle threads of the other framework to stop spinning
+SETTLING_SECONDS = 0.03  # for idle threads of the other framework to stop spinning
 _MOST_CALLS, _ROWS_PER_BATCH = 12, 768
 
 
@@ -37,7 +37,7 @@ def _job(contestant: Contestant) -> Hashable:
     return contestant.problem, contestant.function, contestant.route, contestant.arrange
 
 
-def _for_route(route: str, tree: Any) -> Any:
+def for_route(route: str, tree: Any) -> Any:
     if route == "jax":
         return tree
     from jaxquant._cli.benchmark import torch_exchange
@@ -96,7 +96,7 @@ class CpuRunner:
             arranged = contestant.arrange(*inputs) if contestant.arrange else inputs
             self._rings[key] = _Ring(arranged[slot])
         ring = self._rings[key]
-        copies, shared = _for_route(contestant.route, (ring.copies, inputs))
+        copies, shared = for_route(contestant.route, (ring.copies, inputs))
         calls = min(max(_ROWS_PER_BATCH // operands[0].shape[0], 1), _MOST_CALLS)
 
         def argument_sets() -> list[tuple[Any, ...]]:
@@ -133,7 +133,7 @@ class CpuRunner:
             if sum(seconds[each]) > _ENOUGH_SECONDS:
                 continue
             if each.route != last_route:
-                time.sleep(_SETTLING_SECONDS)
+                time.sleep(SETTLING_SECONDS)
             last_route, start = each.route, time.perf_counter()
             batches[each].run()
             seconds[each].append(time.perf_counter() - start)

@@ -31,7 +31,7 @@ NAME = "cpu"
 FASTER = "the faster"
 _SIDE = 4096
 _ROWS = (1, 16, 128, 1024)
-_ROUTES = {"jax": "JAX", "torch": "torch"}
+ROUTES = {"jax": "JAX", "torch": "torch"}
 
 
 def _packed(a: Any, b: Any, *bias: Array) -> tuple[Any, ...]:
@@ -48,7 +48,7 @@ def _word_sums(codes: Any) -> Any:
     return codes.view(torch.float32).sum(1, keepdim=True)
 
 
-def _readers(setting: Setting) -> tuple[Contestant, ...]:
+def memory_readers(setting: Setting) -> tuple[Contestant, ...]:
     """Each reads one array that is larger than the caches. The fastest counts."""
     codes = Repeated((machine.bytes_past_caches() // _SIDE, _SIDE))
 
@@ -111,11 +111,11 @@ def _cases(
     traffic = _SIDE * _SIDE / machine.bytes_past_caches()
     for route in ("jax", "torch") if setting.torch else ("jax",):
         routed = dataclasses.replace(ours, route=route)
-        yield Case(NAME, shape, f"{variant} from {_ROUTES[route]}", routed, peers, traffic)
+        yield Case(NAME, shape, f"{variant} from {ROUTES[route]}", routed, peers, traffic)
 
 
 def _product_cases(setting: Setting, m: int) -> Iterator[Case]:
-    shape, readers = (m, _SIDE, _SIDE), _readers(setting) if m == 1 else ()
+    shape, readers = (m, _SIDE, _SIDE), memory_readers(setting) if m == 1 else ()
     for dtype in DTYPES:
         problem, peers = _scaled(m, dtype), readers
         if dtype == "int8":

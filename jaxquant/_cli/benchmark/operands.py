@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import jax
+import numpy as np
 
 from jaxquant._api.quantized import Quantized
 from jaxquant._basics.groups import Group
@@ -34,7 +35,7 @@ class Floats:
 
 @dataclass(frozen=True)
 class Codes:
-    """Normally distributed values, quantised by the framework's own operations."""
+    """Normally distributed values, quantised by the framework's own operations. May be a stack."""
 
     shape: Shape
     dtype: str
@@ -66,4 +67,22 @@ class Repeated:
         return jax.numpy.broadcast_to(row, self.shape)
 
 
-Operand: TypeAlias = Floats | Codes | Repeated
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """The same values for every call, such as a routing."""
+
+    values: np.ndarray
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def make(self, seed: Array) -> Array:
+        return jax.numpy.asarray(self.values)
+
+
+Operand: TypeAlias = Floats | Codes | Repeated | Fixed

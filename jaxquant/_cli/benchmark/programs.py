@@ -47,7 +47,7 @@ class Programs:
     def calls(self, problem: Problem) -> int:
         if not self._setting.gpu:
             return _CPU_CALLS
-        return calls_per_batch(sum(operand.nbytes for operand in problem.operands))
+        return calls_per_batch(problem.bytes_read or sum(each.nbytes for each in problem.operands))
 
     def _arguments(self, problem: Problem) -> tuple[Any, ...]:
         for operand in problem.operands:

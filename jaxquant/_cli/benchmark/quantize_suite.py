@@ -31,7 +31,7 @@ def _copy_error(out: Array, x: Array) -> Array:
 
 
 @functools.cache
-def _copies(shape: Shape, setting: Setting) -> tuple[Contestant, ...]:
+def copies_of(shape: Shape, setting: Setting) -> tuple[Contestant, ...]:
     """The driver's copy, and a kernel that moves the same bytes: either may be the faster."""
     problem = Problem((Floats(shape),), jax.ShapeDtypeStruct(shape, "bfloat16"), _copy_error, 1.0)
     copies = [Contestant(COPY, problem, jnp.copy), Contestant(COPY, problem, jnp.negative)]
@@ -44,7 +44,7 @@ def _copies(shape: Shape, setting: Setting) -> tuple[Contestant, ...]:
 def _case(setting: Setting, shape: Shape, quantizer: Quantizer, *wanted: str) -> Case:
     """A case with the peers that are `wanted`."""
     problem = quantizer.problem(shape)
-    peers = list(_copies(shape, setting) if COPY in wanted else ())
+    peers = list(copies_of(shape, setting) if COPY in wanted else ())
     if XLA in wanted:
         peers.append(Contestant(XLA, problem, quantizer.xla))
     if COMPILE in wanted and setting.torch:

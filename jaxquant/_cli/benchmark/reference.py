@@ -17,19 +17,20 @@ _PRODUCER_SLACK = 0.02  # a fused producer rounds to bfloat16 up to three times
 
 def _tiles(x: Array, counts: Shape) -> Array:
     """Only blocks can end short, and those are filled with zeros."""
-    (m, k), (down, across) = x.shape, counts
+    (*stack, m, k), (down, across) = x.shape, counts[-2:]
     rows, columns = (size // n if n in (1, size) else BLOCK for size, n in ((m, down), (k, across)))
-    x = jnp.pad(x, ((0, down * rows - m), (0, across * columns - k)))
-    return x.reshape(down, rows, across, columns)
+    x = jnp.pad(x, [(0, 0)] * len(stack) + [(0, down * rows - m), (0, across * columns - k)])
+    return x.reshape(*stack, down, rows, across, columns)
 
 
 def _times(x: Array, scale: Array) -> Array:
-    tiles = _tiles(x, scale.shape) * scale[:, None, :, None]
-    return jax.lax.collapse(jax.lax.collapse(tiles, 2), 0, 2)[: x.shape[0], : x.shape[1]]
+    tiles = _tiles(x, scale.shape) * scale[..., None, :, None]
+    *stack, down, rows, across, columns = tiles.shape
+    return tiles.reshape(*stack, down * rows, across * columns)[..., : x.shape[-2], : x.shape[-1]]
 
 
 def dynamic_scale(x: Array, dtype: str, group: Group) -> Array:
-    amax = jnp.abs(_tiles(x, group_counts(x.shape, group))).max(axis=(1, 3))
+    amax = jnp.abs(_tiles(x, group_counts(x.shape, group))).max(axis=(-3, -1))
     return jnp.maximum(amax, 1e-10) / LARGEST_CODE[dtype]
 
 

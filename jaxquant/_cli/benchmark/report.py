@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxquant._cli.benchmark import machine
+from jaxquant._cli.benchmark import experts_suite, machine
 from jaxquant._cli.benchmark.cases import BANDWIDTHS, OURS, Setting
 from jaxquant._cli.benchmark.clock import MAX_CALLS, ROTATED_BYTES, ROUNDS
 from jaxquant._cli.benchmark.means import ALL, Mean, mean_of, sweep_means
@@ -48,8 +48,9 @@ def row_lines(row: Row, width: int = 0) -> Iterator[str]:
 
 def _mean_line(title: str, peer: str, mean: Mean) -> str:
     return (
-        f"{title}, against {peer}: mean {mean.mean:.2f}x, worst {mean.worst:.2f}x at "
-        f"{mean.worst_case.name}; {mean.measured} of {mean.cases} cases"
+        f"{title}, against {peer}: mean {_ratio(mean.mean, peer)}, "
+        f"worst {_ratio(mean.worst, peer)} at {mean.worst_case.name}; "
+        f"{mean.measured} of {mean.cases} cases"
     )
 
 
@@ -67,12 +68,19 @@ def _sweep_lines(entries: Sequence[Entry]) -> Iterator[str]:
             yield f"{label:<16}" + "".join(f"{cell:>14}" for cell in cells)
 
 
+def _series(entry: Entry) -> str | None:
+    if entry.suite == experts_suite.SUITE:  # over all models
+        return f"{entry.suite} {entry.variant.partition(' ')[2]}"
+    return f"{entry.suite} {entry.variant}" if entry.suite in ("matmul", "linear") else None
+
+
 def mean_lines(entries: Sequence[Entry]) -> Iterator[str]:
     """For the suites that time the same thing at many shapes."""
     series: dict[tuple[str, str], list[Entry]] = {}
     for entry in entries:
-        for peer in entry.peers if entry.suite in ("matmul", "linear") else ():
-            series.setdefault((f"{entry.suite} {entry.variant}", peer), []).append(entry)
+        if title := _series(entry):
+            for peer in entry.peers:
+                series.setdefault((title, peer), []).append(entry)
     for (title, peer), alike in series.items():
         if mean := mean_of(alike, peer):
             yield _mean_line(title, peer, mean)

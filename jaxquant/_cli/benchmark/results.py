@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jaxquant._cli.benchmark.cases import BANDWIDTHS, Case
+from jaxquant._cli.benchmark.cases import BANDWIDTHS, LIMIT, Bound, Case
 from jaxquant._cli.benchmark.clock import Timing
 
 
@@ -48,8 +48,18 @@ def _fastest(outcomes: Sequence[Outcome]) -> Outcome:
     return min(timings, key=lambda timing: timing.microseconds) if timings else outcomes[0]
 
 
+def _limit(bounds: Sequence[Bound], outcomes: Mapping[Any, Outcome]) -> Outcome:
+    microseconds = []
+    for bound in bounds:
+        fastest = _fastest([outcomes[each] for each in bound.yardsticks])
+        if not isinstance(fastest, Timing):
+            return fastest
+        microseconds.append(fastest.microseconds * bound.calls)
+    return Timing(max(microseconds))
+
+
 def make_row(case: Case, outcomes: Mapping[Any, Outcome]) -> Row:
-    by_name: dict[str, list[Outcome]] = {}
+    by_name = {LIMIT: [_limit(case.bounds, outcomes)]} if case.bounds else {}
     for peer in case.peers:
         by_name.setdefault(peer.name, []).append(outcomes[peer])
     return Row(case, outcomes[case.ours], {name: _fastest(each) for name, each in by_name.items()})

@@ -84,7 +84,8 @@ def _by_wall_clock(contestants: Sequence[Stopwatch]) -> dict[Stopwatch, Outcome]
         except Exception as error:
             failures[each] = Failure("failed", describe_error(error))
     try:
-        timings = clock.wall_times(list(batches.values()), contestants[0].rounds)
+        first = contestants[0]
+        timings = clock.wall_times(list(batches.values()), first.rounds, first.pause_s)
     except Exception as error:
         return failures | dict.fromkeys(batches, Failure("failed", describe_error(error)))
     return failures | dict(zip(batches, timings, strict=True))
@@ -96,6 +97,7 @@ class Runner:
         self._cases = cases
         self._programs = Programs(setting, _distinct(cases, Contestant))
         self._inputs = _Inputs(self._programs, setting.gpu)
+        self._yardsticks: dict[Contestant, Outcome] = {}
 
     def rows(self) -> Iterator[list[Row]]:
         """Yields the rows of each shape, which share their inputs and one profiler session."""
@@ -107,10 +109,14 @@ class Runner:
                     times = _by_wall_clock(_distinct(few, Stopwatch))
                     yield [make_row(case, times) for case in few]
             else:
-                outcomes = self._measure(_distinct(cases, Contestant))
+                self._yardsticks |= self._measure(y for case in cases for y in case.yardsticks)
+                outcomes = self._yardsticks | self._measure(_distinct(cases, Contestant))
                 yield [make_row(case, outcomes) for case in cases]
 
-    def _measure(self, contestants: Sequence[Contestant]) -> dict[Contestant, Outcome]:
+    def _measure(self, wanted: Iterable[Contestant]) -> dict[Contestant, Outcome]:
+        contestants = [each for each in dict.fromkeys(wanted) if each not in self._yardsticks]
+        if not contestants:
+            return {}
         self._inputs.keep_only_for(contestants)
         # Each capture empties torch's cache of memory, so the checks, which fill it, come after.
         unchecked = {each: self._batch_or_failure(each) for each in contestants}

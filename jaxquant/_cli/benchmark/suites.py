@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from jaxquant._cli.benchmark import (
     cpu_suite,
     decoder_suite,
+    experts_suite,
     linear_suite,
     matmul_suite,
     overhead_suite,
@@ -21,6 +22,7 @@ SUITES = {
     "overhead": overhead_suite.cases,
     cpu_suite.NAME: cpu_suite.cases,
     decoder_suite.SUITE: decoder_suite.cases,
+    experts_suite.SUITE: experts_suite.cases,
 }
 
 

@@ -47,3 +47,34 @@ def arrange_blocks(a: Quantized, b: Quantized) -> tuple[Quantized, Quantized]:
 
 def int_mm(a: Quantized, b: Quantized) -> torch.Tensor:
     return private.int_mm(a.values, b.values.T)
+
+
+def arrange_groups(x: Any, w: Any, sizes: torch.Tensor) -> tuple[Any, Any, torch.Tensor]:
+    """torch's grouped products take the row at which each group ends."""
+    return x, w, sizes.cumsum(0, dtype=torch.int32)
+
+
+def scaled_grouped_mm(x: Quantized, w: Quantized, ends: torch.Tensor) -> torch.Tensor:
+    operands = x.values, w.values.mT, x.scale.squeeze(-1), w.scale.squeeze(-1)
+    return private.scaled_grouped_mm(*operands, offs=ends, out_dtype=torch.bfloat16)
+
+
+def grouped_mm(x: torch.Tensor, w: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return private.grouped_mm(x, w.mT, offs=ends)
+
+
+def grouped_mm_layer(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    """`moe` in bfloat16. It reads nothing back, as `bincount` would, so a graph can capture it."""
+    slots, order = ids.flatten().sort()
+    experts = torch.arange(len(down), dtype=ids.dtype, device=ids.device)
+    ends = torch.searchsorted(slots, experts, right=True, out_int32=True)
+    gate, up = grouped_mm(x[order // ids.shape[1]], gate_up, ends).chunk(2, dim=1)
+    terms = grouped_mm(torch.nn.functional.silu(gate) * up, down, ends)
+    terms = terms[order.argsort()].view(*ids.shape, -1)
+    return (terms * weights.to(terms.dtype)[..., None]).sum(1)
