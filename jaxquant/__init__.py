@@ -12,6 +12,7 @@ from jaxquant._api.packed import Packed, pack
 from jaxquant._api.quantize import dequantize, quantize
 from jaxquant._api.quantized import Quantized
 from jaxquant._api.ragged import ragged_linear
+from jaxquant._api.ragged_dot import ragged_dot
 from jaxquant._api.weights import quantize_weight
 from jaxquant._basics.groups import PER_COLUMN, PER_ROW, PER_TENSOR
 from jaxquant._jax.kernels import export_checks
@@ -34,6 +35,7 @@ __all__ = [
     "pack",
     "quantize",
     "quantize_weight",
+    "ragged_dot",
     "ragged_linear",
     "rms_norm_quantize",
     "scaled_matmul",

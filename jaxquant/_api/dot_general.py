@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxquant._api.frameworks import framework_of
 from jaxquant._api.linear import linear
 from jaxquant._api.operands import as_weight, usual_activation_group
 from jaxquant._api.quantize import dequantize, quantize
+from jaxquant._api.quantized import Quantized
 from jaxquant._api.weights import check_scheme, quantize_weight
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
 from jaxquant._jax.adapter import JAX
@@ -26,10 +27,18 @@ def _product(scheme: str, k_axis: int, out_dtype: str, x: Array, kernel: Array) 
     return linear(x, quantize_weight(kernel, scheme, contract_axes=k_axis), out_dtype=out_dtype)
 
 
-def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangents: Any) -> Any:
-    (x, kernel), (x_tangent, kernel_tangent) = primals, tangents
-    w = quantize_weight(kernel, scheme, contract_axes=k_axis)
-    layer = functools.partial(linear, w=w, out_dtype=out_dtype)
+def straight_through_jvp(
+    layer: Callable[[Array], Array],
+    w: Quantized,
+    floats_product: Callable[[Array, Array, Array], Array],
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+) -> tuple[Array, Array]:
+    """Of `layer(x)`, whose weight `w` is made from a kernel. `primals` start with those two.
+
+    `floats_product(x, kernel, out)` is the same product in floats, and is sharded like `out`.
+    """
+    (x, kernel, *_), (x_tangent, kernel_tangent, *_) = primals, tangents
     if isinstance(x_tangent, SymbolicZero):
         out, tangent = layer(x), None
     else:
@@ -37,14 +46,20 @@ def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangent
     if not isinstance(kernel_tangent, SymbolicZero):
         dtype = kernel.dtype if x.dtype == kernel.dtype else "float32"
         group = usual_activation_group(as_weight("rhs", w))
-        term = lax.dot_general(
-            dequantize(quantize(x, w.dtype, group=group), dtype),
-            kernel_tangent.astype(dtype),
-            (((x.ndim - 1,), (k_axis,)), ((), ())),
-            out_sharding=explicit_sharding(jax.typeof(out)),
-        ).astype(out_dtype)
+        rounded = dequantize(quantize(x, w.dtype, group=group), dtype)
+        term = floats_product(rounded, kernel_tangent.astype(dtype), out).astype(out.dtype)
         tangent = term if tangent is None else tangent + term
     return out, jnp.zeros_like(out) if tangent is None else tangent
+
+
+def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangents: Any) -> Any:
+    def floats_product(x: Array, kernel: Array, out: Array) -> Array:
+        numbers = ((x.ndim - 1,), (k_axis,)), ((), ())
+        return lax.dot_general(x, kernel, numbers, out_sharding=explicit_sharding(jax.typeof(out)))
+
+    w = quantize_weight(primals[1], scheme, contract_axes=k_axis)
+    layer = functools.partial(linear, w=w, out_dtype=out_dtype)
+    return straight_through_jvp(layer, w, floats_product, primals, tangents)
 
 
 _product.defjvp(_product_jvp, symbolic_zeros=True)
@@ -78,6 +93,13 @@ def _sizes(array: Array, axes: Sequence[int]) -> list[int]:
     return [array.shape[axis] for axis in axes]
 
 
+def result_dtype(lhs: Array, rhs: Array, preferred_element_type: DTypeLike | None) -> str:
+    dtypes = {check_dtype(name, x.dtype, FLOATS) for name, x in (("lhs", lhs), ("rhs", rhs))}
+    if preferred_element_type is not None:
+        return check_dtype("preferred_element_type", preferred_element_type, FLOATS)
+    return dtypes.pop() if len(dtypes) == 1 else "float32"
+
+
 def dot_general(
     lhs: Array,
     rhs: Array,
@@ -96,10 +118,7 @@ def dot_general(
     framework_of("rhs", rhs)
     if framework_of("lhs", lhs, rhs=rhs) is not JAX:
         raise TypeError("dot_general is for JAX arrays only: with torch tensors, use linear")
-    dtypes = {check_dtype(name, x.dtype, FLOATS) for name, x in (("lhs", lhs), ("rhs", rhs))}
-    out_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
-    if preferred_element_type is not None:
-        out_dtype = check_dtype("preferred_element_type", preferred_element_type, FLOATS)
+    out_dtype = result_dtype(lhs, rhs, preferred_element_type)
     check_scheme(scheme)
     lhs_k, rhs_k, lhs_batch, rhs_batch = _as_axes(dimension_numbers)
     lhs_free = _free_axes("lhs", lhs, lhs_k, lhs_batch)

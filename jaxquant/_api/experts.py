@@ -56,7 +56,7 @@ def sums_of(framework: Framework, w: Weight, index: Array | None) -> Array:
 def as_integers(framework: Framework, name: str, array: Array) -> Array:
     """In int32 or int64. A value that would wrap around in int32 becomes the nearest that fits."""
     dtype = check_dtype(name, array.dtype, INTEGERS)
-    if isinstance(array, np.ndarray | np.generic):  # JAX would wrap 64 bits around to 32
+    if isinstance(array, (np.ndarray, np.generic)):  # JAX would wrap 64 bits around to 32
         return np.asarray(array, np.float64).clip(-_INT32_MAX - 1, _INT32_MAX).astype(np.int32)
     if dtype in ("int32", "int64"):
         return array

@@ -12,6 +12,7 @@ from jaxquant._api.operands import Weight
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantize import Producer, QuantizeKeywords, Request, check_keywords, prepare
 from jaxquant._api.quantized import Quantized
+from jaxquant._api.ragged import run_ragged_linear
 from jaxquant._basics.arguments import as_flag, as_int32, is_number, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK, as_group
 from jaxquant._basics.types import FLOATS, INTEGERS, Array, DTypeLike, Shape, check_dtype
@@ -51,6 +52,8 @@ def moe(
         index: picks a layer, as in `linear`. Each weight then has a leading layer axis.
 
     `out_dtype`, `fast_accum` and the keywords of a dynamic `quantize` apply to both products.
+
+    It is differentiable in `x`, straight through the roundings, and in `expert_weights`.
     """
     check_activation(activation)
     # An eager torch call is replayed only if all its operands are tensors or absent.
@@ -73,8 +76,33 @@ def _moe(
     index: Array | int | None,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
-    others = out_dtype, fast_accum, index, as_quantize
-    return prepare_moe(activation, x, *weights, *routing, *others).run()
+    def prepare(x: Array, weights: Any, routing: Any, index: Any, as_quantize: Any) -> Moe:
+        others = out_dtype, fast_accum, index, as_quantize
+        return prepare_moe(activation, x, *weights, *routing, *others)
+
+    def with_gradients(x: Array, weights: Any, routing: Any, index: Any, as_quantize: Any) -> Array:
+        (gate_up, down), (ids, expert_weights, first) = weights, routing
+        fixed_x, fixed_weights = map(framework.stop_gradient, (x, expert_weights))
+        call = prepare(fixed_x, weights, (ids, fixed_weights, first), index, as_quantize)
+
+        def mlps(rows: Array, group_sizes: Array) -> Array:
+            def product(rows: Array, w: Experts) -> Array:
+                others = None, call.options.out_dtype, fast_accum, index
+                return run_ragged_linear(rows, w, group_sizes, *others, **as_quantize)
+
+            halves = gate_up if isinstance(gate_up, tuple | list) else [gate_up]
+            hidden = framework.gated_activation(activation, *(product(rows, w) for w in halves))
+            return product(hidden, down)
+
+        routing = call.inputs["expert_ids"], expert_weights, call.inputs["first_expert"]
+        return framework.moe_gradients(call.run(), mlps, down.shape[-3], x, *routing)
+
+    framework_of("expert_weights", routing[1])
+    framework = framework_of("x", x, expert_weights=routing[1])
+    arguments = x, weights, routing, index, as_quantize
+    return framework.unless_differentiated(
+        lambda *arguments: prepare(*arguments).run(), with_gradients, *arguments
+    )
 
 
 class Moe(NamedTuple):
@@ -181,7 +209,6 @@ def prepare_moe(
     weights = _as_weights(gate_up, down, index)
     gate, down = weights["gate"], weights["down"]
     framework_of("expert_ids", expert_ids)
-    framework_of("expert_weights", expert_weights)
     arrays = {"expert_ids": expert_ids, "expert_weights": expert_weights}
     arrays |= {"first_expert": unless_number(first_expert), "index": unless_number(index)}
     framework = framework_of("x", x, **{w.name: w.values for w in weights.values()}, **arrays)

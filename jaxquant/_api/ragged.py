@@ -13,7 +13,7 @@ from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK, as_group
 from jaxquant._basics.types import FLOATS, INTEGERS, Array, DTypeLike, Shape, check_dtype
 from jaxquant._ops.experts import RAGGED_MATMUL
-from jaxquant._ops.framework import Framework
+from jaxquant._ops.framework import Framework, FrozenWeight
 from jaxquant._ops.matmul import MatmulOptions
 from jaxquant._ops.operation import check_shape, spec_of
 
@@ -36,6 +36,8 @@ def ragged_linear(
 
     `bias` is `[E, N]`. With `index`, `w` is a stack `[L, E, N, K]`. The other arguments are those
     of `linear`, except that a dynamic scale never spans rows.
+
+    It has the gradients of `linear`. Those of the rows past the last group are zero.
     """
     arguments = x, (w, group_sizes), bias, out_dtype, fast_accum, index
     if not as_quantize:
@@ -60,7 +62,15 @@ def run_ragged_linear(
 ) -> Array:
     weight = experts.as_experts("w", w, index)
     others = out_dtype, fast_accum, index, as_quantize
-    return prepare_ragged(x, weight, group_sizes, bias, *others).run()
+    floats = None if isinstance(x, Quantized) else x
+    if isinstance(x, Quantized):
+        check_quantized("x", x)
+    framework = framework_of("x", x.values if isinstance(x, Quantized) else x, bias=bias)
+    fixed_x = x if floats is None else framework.stop_gradient(x)
+    product = prepare_ragged(fixed_x, weight, group_sizes, framework.stop_gradient(bias), *others)
+    scale, layer, sizes = (product.inputs[name] for name in ("b_scale", "index", "group_sizes"))
+    frozen = FrozenWeight(weight.values, scale, layer, product.options.block_scaled, weight.layout)
+    return framework.ragged_straight_through(product.run(), floats, bias, frozen, sizes)
 
 
 class RaggedProduct(NamedTuple):
@@ -102,7 +112,6 @@ def prepare_ragged(
 ) -> RaggedProduct:
     """The product of `ragged_linear`, which has no gradient. With keywords, it quantises `x`."""
     if isinstance(x, Quantized):
-        check_quantized("x", x)
         refuse_options("x is already Quantized", as_quantize)
         check_same_codes("x", x, weight)
     values = x.values if isinstance(x, Quantized) else x

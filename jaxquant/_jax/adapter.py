@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._basics.types import Array, Shape
-from jaxquant._jax import flatten, gated_gradient, gradients, primitives, sharding
+from jaxquant._jax import (
+    flatten,
+    gated_gradient,
+    gradients,
+    moe_gradient,
+    primitives,
+    ragged_gradient,
+    sharding,
+)
 from jaxquant._ops.framework import Framework
 
 
@@ -14,6 +22,8 @@ class Jax(Framework):
     noun = "JAX array"
     run = staticmethod(primitives.run)
     straight_through = staticmethod(gradients.straight_through)
+    ragged_straight_through = staticmethod(ragged_gradient.straight_through)
+    moe_gradients = staticmethod(moe_gradient.moe_gradients)
     gated_activation = staticmethod(gated_gradient.gated_activation)
     unless_differentiated = staticmethod(gradients.unless_differentiated)
     broadcast_to = staticmethod(jnp.broadcast_to)

@@ -1,5 +1,6 @@
 """The straight-through derivative of `linear`, in JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._basics.types import Array
-from jaxquant._jax.call import Call
+from jaxquant._jax.call import Call, Inputs
 from jaxquant._jax.primitives import PRIMITIVES, bind, refuse_gradient, run, vary_alike
 from jaxquant._jax.rules.dequantized_matmul import DEQUANTIZED_MATMUL, Options
 from jaxquant._jax.sharding import bias_rows, explicit_sharding
@@ -19,7 +20,7 @@ from jaxquant._ops.framework import FrozenWeight
 from jaxquant._ops.layouts import Layout
 
 
-def _shard_like(array: Array, aval: Any) -> Array:
+def shard_like(array: Array, aval: Any) -> Array:
     sharding = explicit_sharding(aval)
     return array if sharding is None else jax.sharding.reshard(array, sharding)
 
@@ -39,7 +40,7 @@ def _matmul_transpose(cotangents: Sequence[Any], x: Any, *weight: Array, call: C
     (out,) = bind(call._replace(options=options, mapped=mapped), [cotangent, *weight])
     if shared := [level for level, names in enumerate(call.mapped) if "x" not in names]:
         out = out.sum(shared)
-    return [_shard_like(out, x.aval), *(None for _ in weight)]
+    return [shard_like(out, x.aval), *(None for _ in weight)]
 
 
 ad.primitive_jvps[PRIMITIVES[DEQUANTIZED_MATMUL]] = _matmul_jvp
@@ -47,32 +48,45 @@ ad.primitive_transposes[PRIMITIVES[DEQUANTIZED_MATMUL]] = _matmul_transpose
 
 
 class _Static(NamedTuple):
-    block_scaled: bool
-    layout: Layout
+    # Of one example: (arrays, tangents), each by name. A tangent that is zero is `None`.
+    tangent: Callable[[Inputs, Inputs], Array]
     names: tuple[str, ...]  # of the operands, which start with "out"
     # For each `vmap` around the call, outermost first, the axis that it maps of each operand.
     mapped: tuple[tuple[int | None, ...], ...] = ()
 
 
-# Returns `out`, with the derivative of `x @ b.T + bias`. It is not a `custom_jvp`: jax 0.10
+# Returns `out`, with a derivative in `x` and `bias`. It is not a `custom_jvp`: jax 0.10
 # and 0.11 drop those when they differentiate a `scan`, and a second derivative would be zero.
 _ATTACH = Primitive("jaxquant_straight_through")
 
 
-def _tangent(static: _Static, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
-    """Of one example. A tangent that is zero is `None`."""
-    arrays, moving = (dict(zip(static.names, each, strict=True)) for each in (primals, tangents))
-    out = arrays["out"]
-    terms: list[Array] = []
-    if (x := moving.get("x")) is not None:
-        b = static.layout.as_rows(arrays["b"], x.shape[-1])
-        options = Options(out.dtype.name, static.block_scaled, b.shape[-1] - x.shape[-1])
-        weight = {"b": b, "b_scale": arrays["b_scale"], "index": arrays.get("index")}
-        terms += run(DEQUANTIZED_MATMUL, options, x=x, **weight)
-    if (bias := moving.get("bias")) is not None:
-        terms.append(bias_rows(bias, out).astype(out.dtype))
-    terms = [vary_alike(_shard_like(term, jax.typeof(out)), out)[0] for term in terms]
+def add_terms(terms: Sequence[Array], out: Array) -> Array:
+    """Their sum, as a tangent of `out`."""
+    terms = [vary_alike(shard_like(term, jax.typeof(out)), out)[0] for term in terms]
     return functools.reduce(jnp.add, terms)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LinearTangent:
+    block_scaled: bool
+    layout: Layout
+
+    def __call__(self, arrays: Inputs, moving: Inputs) -> Array:
+        out = arrays["out"]
+        terms: list[Array] = []
+        if (x := moving.get("x")) is not None:
+            b = self.layout.as_rows(arrays["b"], x.shape[-1])
+            options = Options(out.dtype.name, self.block_scaled, b.shape[-1] - x.shape[-1])
+            weight = {"b": b, "b_scale": arrays["b_scale"], "index": arrays.get("index")}
+            terms += run(DEQUANTIZED_MATMUL, options, x=x, **weight)
+        if (bias := moving.get("bias")) is not None:
+            terms.append(bias_rows(bias, out).astype(out.dtype))
+        return add_terms(terms, out)
+
+
+def _tangent(static: _Static, primals: Sequence[Array], tangents: Sequence[Array]) -> Array:
+    arrays, moving = (dict(zip(static.names, each, strict=True)) for each in (primals, tangents))
+    return static.tangent(arrays, moving)
 
 
 def _attach_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, static: _Static) -> Any:
@@ -101,17 +115,23 @@ batching.primitive_batchers[_ATTACH] = _attach_batch
 mlir.register_lowering(_ATTACH, lambda ctx, out, *others, static: [out])
 
 
+def attach(tangent: Callable[[Inputs, Inputs], Array], out: Array, **arrays: Array | None) -> Array:
+    """Gives `out` a derivative in the arrays `x` and `bias`. `tangent` is as in `_Static`."""
+    for name in ("x", "bias"):
+        if not isinstance(arrays.get(name), jax.core.Tracer):
+            arrays.pop(name, None)
+    if "x" not in arrays and "bias" not in arrays:
+        return out
+    given = {name: array for name, array in arrays.items() if array is not None}
+    return _ATTACH.bind(out, *given.values(), static=_Static(tangent, ("out", *given)))
+
+
 def straight_through(
     out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
 ) -> Array:
-    arrays = {name: a for name, a in (("x", x), ("bias", bias)) if isinstance(a, jax.core.Tracer)}
-    if not arrays:
-        return out
-    if "x" in arrays:
-        arrays |= {"b": weight.values, "b_scale": weight.scale}
-        arrays |= {} if weight.layer is None else {"index": weight.layer}
-    static = _Static(weight.block_scaled, weight.layout, ("out", *arrays))
-    return _ATTACH.bind(out, *arrays.values(), static=static)
+    tangent = _LinearTangent(weight.block_scaled, weight.layout)
+    arrays = {"b": weight.values, "b_scale": weight.scale, "index": weight.layer}
+    return attach(tangent, out, x=x, bias=bias, **arrays)
 
 
 def unless_differentiated(

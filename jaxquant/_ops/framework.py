@@ -14,8 +14,9 @@ NO_CUDA_MESSAGE = (
 )
 
 NO_GRADIENT_MESSAGE = (
-    "jaxquant's {} has no gradient. Only linear and gated_linear (in a float x, the bias and a "
-    "float w) and dot_general have one: use those, or stop the gradient before this call"
+    "jaxquant's {} has no gradient. Only linear, gated_linear, ragged_linear and moe (in their "
+    "float inputs), dot_general and ragged_dot have one: use those, or stop the gradient before "
+    "this call"
 )
 
 
@@ -30,8 +31,8 @@ def no_gradient_message(operation: Operation, wanted: Iterable[str]) -> str:
         return NO_GRADIENT_MESSAGE.format(operation.name)
     return (
         f"jaxquant has no gradient with respect to {subject}. Make it a constant, with "
-        "jax.lax.stop_gradient or Tensor.detach. To train a weight, pass it in float to linear or "
-        "dot_general"
+        "jax.lax.stop_gradient or Tensor.detach. To train a weight, pass it in float to linear, "
+        "dot_general or ragged_dot"
     )
 
 
@@ -64,6 +65,26 @@ class Framework(Protocol):
         self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight
     ) -> Array:
         """Gives `out` the gradients that `x @ weight.T + bias` has in `x` and `bias`."""
+
+    def ragged_straight_through(
+        self, out: Array, x: Array | None, bias: Array | None, weight: FrozenWeight, sizes: Array, /
+    ) -> Array:
+        """The same for groups of rows of these sizes, each with its own matrix and bias."""
+
+    def moe_gradients(
+        self,
+        out: Array,
+        mlps: Callable[[Array, Array], Array],
+        count: int,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        first_expert: Array | None,
+    ) -> Array:
+        """Gives `out`, a mixture of `count` experts, its gradients in `x` and `weights`.
+
+        `mlps(rows, group_sizes)` runs the experts on sorted rows, and is differentiable.
+        """
 
     def gated_activation(self, activation: str, gate: Array, up: Array | None = None) -> Array:
         """Runs `GATED_ACTIVATION`, which has a derivative."""

@@ -11,13 +11,22 @@ from jaxquant._basics import pytrees
 from jaxquant._basics.types import Array, Shape
 from jaxquant._ops.framework import Framework
 from jaxquant._ops.operation import Operation
-from jaxquant._torch import bridge, gated_gradient, gradients, private
+from jaxquant._torch import (
+    bridge,
+    gated_gradient,
+    gradients,
+    moe_gradient,
+    private,
+    ragged_gradient,
+)
 from jaxquant._torch.operators import OPERATORS
 
 
 class Torch(Framework):
     noun = "torch tensor"
     straight_through = staticmethod(gradients.straight_through)
+    ragged_straight_through = staticmethod(ragged_gradient.straight_through)
+    moe_gradients = staticmethod(moe_gradient.moe_gradients)
     gated_activation = staticmethod(gated_gradient.gated_activation)
     unless_differentiated = staticmethod(gradients.unless_differentiated)
     is_column_major = staticmethod(bridge.is_column_major)

@@ -47,9 +47,11 @@ def _dequantize(weight: FrozenWeight, depth: int, dtype: torch.dtype) -> Tensor:
     return floats
 
 
-def save_for_gradients(ctx: Any, x: Tensor | None, bias: Tensor | None, weight: Any) -> None:
+def save_for_gradients(
+    ctx: Any, x: Tensor | None, bias: Tensor | None, weight: Any, *others: Tensor
+) -> None:
     values, scale, index, block_scaled, layout = weight  # the fields of a `FrozenWeight`
-    ctx.save_for_backward(values, scale, index)
+    ctx.save_for_backward(values, scale, index, *others)
     ctx.static = block_scaled, layout
     ctx.x_dtype = x.dtype if x is not None and x.requires_grad else None
     ctx.depth = 0 if x is None else x.shape[-1]

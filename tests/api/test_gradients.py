@@ -9,6 +9,7 @@ import jaxquant as jq
 
 from support import data, oracle
 from support.checks import relative_error
+from support.gradients import assert_gradient, gradients
 from support.targets import HAS_TORCH
 
 if HAS_TORCH:
@@ -22,22 +23,6 @@ N, K = 130, 200
 def _full_float32_products():
     with jax.default_matmul_precision("highest"):
         yield
-
-
-def gradients(on, function, arguments, cotangent=None):
-    """Of `function` in each of its arguments, from NumPy and to NumPy."""
-    arguments, cotangent = on.put(arguments), on.put(cotangent)
-    if on.framework == "jax":
-        out, pull_back = jax.vjp(function, *arguments)
-        return on.get(pull_back(jnp.ones_like(out) if cotangent is None else cotangent))
-    out = function(*(argument.requires_grad_() for argument in arguments))
-    cotangent = torch.ones_like(out) if cotangent is None else cotangent
-    return on.get(torch.autograd.grad(out, arguments, cotangent))
-
-
-def assert_gradient(got, like, exact):
-    assert (got.shape, got.dtype) == (like.shape, like.dtype)
-    assert relative_error(got, exact) < (1e-6 if like.dtype == np.float32 else 2**-7)
 
 
 @pytest.mark.parametrize("scheme", data.SCHEMES)
@@ -116,6 +101,14 @@ def with_scale(q, scale):
     return jq.Quantized(q.values, scale, group=q.group)
 
 
+def one_expert(q, scales):
+    return jq.Quantized(q.values[None], scales[None, :, :1])
+
+
+def ones(q):
+    return (q.scale == q.scale) * 1
+
+
 # Each takes a float array [8, 8] and an 8-bit weight of that shape.
 REFUSED = {
     "quantize": lambda f, w: jq.dequantize(jq.quantize(f, "int8")),
@@ -132,6 +125,13 @@ REFUSED = {
     "gated_linear's quantized x": lambda f, w: jq.gated_linear(jq.quantize(f, "fp8"), w),
     "gated_linear's weight scale": lambda f, w: jq.gated_linear(f, (w, with_scale(w, f[:, :1]))),
     "gated_linear's static scale": lambda f, w: jq.gated_linear(f, w, scale=f[0, 0]),
+    "ragged_linear's weight scale": lambda f, w: jq.ragged_linear(f, one_expert(w, f), ones(w)[0]),
+    "ragged_linear's static scale": lambda f, w: jq.ragged_linear(
+        f, one_expert(w, w.scale), ones(w)[0], scale=f[0, 0]
+    ),
+    "moe's weight scale": lambda f, w: jq.moe(
+        f, [one_expert(w, w.scale)] * 2, one_expert(w, f), ones(w), f[:, :1], first_expert=1
+    ),
     "vllm": lambda f, w: jq.vllm_ops.scaled_fp8_quant(f)[1],
 }
 

@@ -179,7 +179,21 @@ def check_tensor_parallel_mlp(lines):
     assert sent == ["all-reduce of s32[1,16,1]", "all-reduce of f32[16,512]"]
 
 
-CHECKS = {"linear_layer": check_linear_layer, "tensor_parallel_mlp": check_tensor_parallel_mlp}
+def check_expert_parallel_layer(lines):
+    differences = [float(found) for found in re.findall(r"([\d.]+)%", "".join(lines))]
+    assert lines[0] == "8 x cpu"
+    assert len(differences) == 2
+    assert max(differences) < 100 * 2**-7  # one step of bfloat16
+    sent = [line.split() for line in lines if line.startswith(" ")]
+    assert [name for name, *_ in sent] == ["all-reduce", "all-gather", "reduce-scatter"]
+    assert all(array.endswith(("[32,256]", "[4,256]")) for *_, array in sent)  # only tokens
+
+
+CHECKS = {
+    "linear_layer": check_linear_layer,
+    "tensor_parallel_mlp": check_tensor_parallel_mlp,
+    "expert_parallel_layer": check_expert_parallel_layer,
+}
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))

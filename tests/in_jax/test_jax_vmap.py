@@ -119,6 +119,20 @@ def test_activations_fold_into_one_call_that_copies_no_weight(on, scheme):
     assert "while" not in {result.opcode for result in hlo.results(compiled)}
 
 
+@pytest.mark.parametrize("index", [None, 1])
+def test_a_batch_of_weights_is_one_call_that_copies_none(on, index):
+    layers = () if index is None else (2,)
+    x, w = on.put((data.floats((3, 5, 64)), data.operand((3, *layers, 48, 64), "fp8")))
+
+    def run(x, w):
+        return jq.linear(x, w, index=index), jq.gated_linear(2 * x, w, index=index)
+
+    compiled = jax.jit(jax.vmap(run)).lower(x, w).compile()
+    assert sorted(hlo.kernels(compiled)) == ["gated_activation", "ragged_matmul", "ragged_matmul"]
+    assert hlo.copies_of(compiled, (48, 64)) == []
+    assert "while" not in {result.opcode for result in hlo.results(compiled)}
+
+
 def test_empty_batch(on):
     x, experts = on.put((data.floats((0, 5, 64)), data.operand((0, 48, 64), "int8")))
     assert jax.vmap(jq.linear)(x, experts).shape == (0, 5, 48)

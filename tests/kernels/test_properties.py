@@ -80,7 +80,9 @@ class TestTorch(EveryFunction):
 
 @pytest.mark.sanitize
 @pytest.mark.only("torch", "cuda")
-@pytest.mark.parametrize("function", [*data.PRODUCERS, *draws.WEIGHTS, "scaled_matmul", "linear"])
+@pytest.mark.parametrize(
+    "function", [*data.PRODUCERS, *draws.WEIGHTS, "scaled_matmul", "linear", *draws.EXPERTS]
+)
 def test_valid_calls_with_no_room_around_their_results(on, dice, function):
     """Guard bands would hide a stray read from compute-sanitizer."""
     check_valid_calls(on, dice, function, 10, lambda: True)

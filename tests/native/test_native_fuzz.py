@@ -19,13 +19,13 @@ from jaxquant._ops.operation import OPERATIONS
 from support import data
 from support.checks import assert_same_bits, case
 from support.fuzz.calls import describe
-from support.fuzz.draws import Draws
+from support.fuzz.draws import EXPERTS, Draws
 from support.fuzz.running import Placed, random_layout, run
 from support.fuzz.spoilers import other_dtype, other_shape
 from support.oracle import FP8
 
 FUNCTIONS = (*data.PRODUCERS, "quantize_weight", "dequantize", "scaled_matmul", "linear")
-FUNCTIONS += ("gated_linear", "cutlass_scaled_mm", "onednn_mm")
+FUNCTIONS += ("gated_linear", "cutlass_scaled_mm", "onednn_mm", *EXPERTS)
 NATIVE = {each.name: each for each in _core.operations()}
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", FP8, *data.FLOATS)
 INTEGERS = (-(2**63), -2, -1, 0, 1, 2, 8, 64, 127, 128, 2**31 - 2**20, 2**31, 2**63 - 1)
@@ -38,6 +38,7 @@ CHOICES = {
     ),
     "activation": ("silu", "gelu_tanh", ""),
     "layout": ("rows", "panels", ""),
+    "down_layout": ("rows", "panels", ""),
     "plan": (
         "portable",
         "portable m=7",
@@ -192,7 +193,7 @@ def test_bridge(on, dice, record, function):
 @pytest.mark.sanitize
 @pytest.mark.only("torch", "cuda")
 def test_a_few_calls_of_the_bridge(on, dice, record):
-    for function in ("add_rms_norm_quantize", "dequantize", "scaled_matmul", "linear"):
+    for function in ("add_rms_norm_quantize", "dequantize", "scaled_matmul", "linear", *EXPERTS):
         check_bridge(on, dice, record, function, 2)
 
 

@@ -62,7 +62,10 @@ class _Maker:
 
 def cases(suite: str, setting: Setting) -> Iterator[Case]:
     """Cases that share their weights follow one another."""
-    make, generator = _Maker(suite, setting, problems.Limit.of(setting)), random.Random(setting.seed)
+    make, generator = (
+        _Maker(suite, setting, problems.Limit.of(setting)),
+        random.Random(setting.seed),
+    )
     main, others = ((QWEN3, MIXTRAL), OTHERS) if setting.gpu else ((TOY,), ())
     counts, bands = (TOKENS, BANDS) if setting.gpu else (TOKENS[1:2], BANDS[1:2])
     for layer in main:

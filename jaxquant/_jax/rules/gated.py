@@ -10,6 +10,7 @@ from jax import lax
 from jaxquant._basics.types import Array
 from jaxquant._jax.axes import Labels, LogicalAxes, MeshAxes, Specs, broadcast_labels, numbered
 from jaxquant._jax.call import Call, Inputs, Results, Run, Runner
+from jaxquant._jax.rules.batched_weights import as_ragged_product, has_own_codes
 from jaxquant._jax.rules.common import RULES, Rules, run_reference, with_batch_axis
 from jaxquant._jax.rules.matmul import batch_product, check_platform, matmul_axes
 from jaxquant._jax.rules.quantize import silu
@@ -92,6 +93,18 @@ def _matmul(options: GatedOptions, **inputs: Array) -> Results:
     return _activation(ActivationOptions(options.activation), **products)
 
 
+def _batch_matmul(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
+    """A batch of weights takes ragged products, and the activation follows them."""
+    if not has_own_codes(mapped, shared):
+        return batch_product(op, mapped, shared)
+
+    def run(operation: Operation, options: Any, **inputs: Array) -> Results:
+        return as_ragged_product(Runner(op.run, operation, options), inputs, {})
+
+    products = _products(run, op.options, with_batch_axis(mapped, shared))
+    return op.run(GATED_ACTIVATION, ActivationOptions(op.options.activation), **products)
+
+
 def _activate_after_the_sum(op: Runner, inputs: Inputs, over: MeshAxes) -> Results:
     def run(operation: Operation, options: Any, **inputs: Array) -> Results:
         reduce = RULES[operation].reduce
@@ -104,5 +117,5 @@ def _activate_after_the_sum(op: Runner, inputs: Inputs, over: MeshAxes) -> Resul
 
 RULES[GATED_ACTIVATION] = Rules(_activation_axes, _batch_activation, _activation)
 RULES[GATED_MATMUL] = Rules(
-    _matmul_axes, batch_product, _matmul, _activate_after_the_sum, check_platform
+    _matmul_axes, _batch_matmul, _matmul, _activate_after_the_sum, check_platform
 )

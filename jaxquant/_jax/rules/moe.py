@@ -40,6 +40,8 @@ _BY_TOKEN = MOE.having(Role.DATA)
 def local_experts(ids: Array, first: Array | None, experts: int) -> Array:
     """The expert that each id names, in int32; `experts` for an id that names none."""
     first = jnp.int32(0) if first is None else first
+    if ids.dtype != first.dtype:  # one is int64
+        ids, first = ids.astype("int64"), first.astype("int64")
     expert = ids - first  # negative where it overflows
     is_here = (ids >= first) & (expert >= 0) & (expert < experts)
     return jnp.where(is_here, expert, experts).astype("int32")

@@ -6,6 +6,7 @@ import numpy as np
 
 from support import data
 from support.fuzz.calls import call
+from support.fuzz.expert_draws import ExpertDraws
 from support.oracle import F32, FP8
 
 PER_TENSOR, PER_ROW, PER_COLUMN = (-1, -1), (1, -1), (-1, 1)
@@ -14,10 +15,11 @@ SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
 QUANTIZERS = (*data.PRODUCERS, "scaled_fp8_quant", "scaled_int8_quant", "per_token_group_quant_fp8")
 WEIGHTS = ("quantize_weight", "dequantize")
 PRODUCTS = ("scaled_matmul", "linear", "triton_scaled_mm", "cutlass_scaled_mm")
-PRODUCTS += ("cutlass_scaled_mm_azp", "onednn_scaled_mm", "onednn_mm")
+PRODUCTS += ("cutlass_scaled_mm_azp", "onednn_scaled_mm", "onednn_mm", "gated_linear")
+EXPERTS = ("ragged_linear", "moe")
 # `Quantized`, `pack` and the makers of oneDNN handlers are called for the arguments of these.
-FUNCTIONS = QUANTIZERS + WEIGHTS + PRODUCTS
-JAX_FUNCTIONS = ("dot_general",)
+FUNCTIONS = QUANTIZERS + WEIGHTS + PRODUCTS + EXPERTS
+JAX_FUNCTIONS = ("dot_general", "ragged_dot")
 TORCH_OPERATORS = (
     "static_scaled_int8_quant",
     "dynamic_scaled_int8_quant",
@@ -33,7 +35,7 @@ def counts_of(shape, group):
     return tuple(1 if tile == -1 else -(-size // tile) for size, tile in sides)
 
 
-class Draws:
+class Draws(ExpertDraws):
     """Has a method for each function. `small` calls are quick, and stay exact when spoilt."""
 
     def __init__(self, dice, framework, *, small=False):
@@ -216,12 +218,13 @@ class Draws:
         dice = self.dice
         sizes = [self.size(300), self.size(40 if self.small else 300), self.size(3), self.size(3)]
         shape = tuple(dice.shuffled(sizes[: dice.pick(1, 2, 2, 2, 3, 4)]))
-        axes = dice.shuffled(range(len(shape)))[: dice.pick(1, 1, 1, 2)]
-        axes = [axis - dice.pick(0, len(shape)) for axis in axes]
+        order = [axis - dice.pick(0, len(shape)) for axis in dice.shuffled(range(len(shape)))]
+        axes = order[: dice.pick(1, 1, 1, 2)]
         return {
             "kernel": self.any_floats(shape),
             "scheme": dice.pick(*data.SCHEMES),
             "contract_axes": axes[0] if len(axes) == 1 and dice.chance(0.5) else axes,
+            "batch_axes": order[len(axes) :][: dice.pick(0, 0, 1, 2)],
         }
 
     def dequantize(self):

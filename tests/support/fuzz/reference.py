@@ -146,9 +146,12 @@ def _as_matrix(array, k_axes, first_axes=()):
     return array.reshape(*array.shape[: len(first_axes)], *sizes)
 
 
-def quantize_weight(kernel, scheme, contract_axes):
-    axes = [range(kernel.ndim)[axis] for axis in np.atleast_1d(contract_axes).tolist()]
-    return oracle.quantize_weight(_as_matrix(kernel, axes), scheme)
+def quantize_weight(kernel, scheme, contract_axes, batch_axes=()):
+    k_axes, first_axes = (
+        [range(kernel.ndim)[axis] for axis in np.atleast_1d(axes).tolist()]
+        for axes in (contract_axes, batch_axes)
+    )
+    return oracle.quantize_weight(_as_matrix(kernel, k_axes, first_axes), scheme)
 
 
 def dequantize(q, dtype):
@@ -254,7 +257,7 @@ def dot_general(lhs, rhs, dimension_numbers, preferred_element_type, scheme):
     return Rounded(oracle.Product(exact, slack), _float_dtype(dtype), "fp8", spread)
 
 
-def _tokens(array):
+def as_tokens(array):
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
@@ -284,17 +287,17 @@ def scaled_fp8_quant(
     output=None,
     group_shape=None,
 ):
-    added = [(0, max((num_token_padding or 0) - len(_tokens(input)), 0)), (0, 0)]
+    added = [(0, max((num_token_padding or 0) - len(as_tokens(input)), 0)), (0, 0)]
     if scale is not None:
         codes, scale = (
-            _static(_tokens(input), "fp8", scale, None, group_shape),
+            _static(as_tokens(input), "fp8", scale, None, group_shape),
             _as_passed(scale, _float32),
         )
     elif _flag(use_per_token_if_dynamic):
-        codes, scale, *_ = quantize(_tokens(input), "fp8", amax_limit=scale_ub)
+        codes, scale, *_ = quantize(as_tokens(input), "fp8", amax_limit=scale_ub)
         scale = np.pad(scale, added)
     else:
-        codes, scale, *_ = quantize(_tokens(input), "fp8", PER_TENSOR)
+        codes, scale, *_ = quantize(as_tokens(input), "fp8", PER_TENSOR)
         scale = scale.reshape(1)
     codes = np.pad(codes, added) if added[0][1] else codes.reshape(input.shape)
     return _into(output, codes), scale
@@ -302,10 +305,10 @@ def scaled_fp8_quant(
 
 def scaled_int8_quant(input, scale=None, azp=None, symmetric=True):
     if scale is None:
-        codes, scale, azp, _ = quantize(_tokens(input), "int8", None, None, azp, symmetric)
+        codes, scale, azp, _ = quantize(as_tokens(input), "int8", None, None, azp, symmetric)
     else:
         assert _flag(symmetric) == (azp is None)
-        codes = _static(_tokens(input), "int8", scale, azp)
+        codes = _static(as_tokens(input), "int8", scale, azp)
     return codes.reshape(input.shape), _as_passed(scale, _float32), _as_passed(azp, _int32)
 
 
@@ -408,17 +411,17 @@ def _written_above_padding(out, input, codes, **buffers):
 
 
 def static_scaled_int8_quant(out, input, scale, azp):
-    return _written(out, _static(_tokens(input), "int8", scale, azp))
+    return _written(out, _static(as_tokens(input), "int8", scale, azp))
 
 
 def dynamic_scaled_int8_quant(out, input, scale, azp):
-    q = quantize(_tokens(input), "int8", symmetric=azp is None)
+    q = quantize(as_tokens(input), "int8", symmetric=azp is None)
     return _written(out, q.values, scale=(scale, q.scale), azp=(azp, q.zero_point))
 
 
 def static_scaled_fp8_quant(out, input, scale, group_shape):
     return _written_above_padding(
-        out, input, _static(_tokens(input), "fp8", scale, None, group_shape)
+        out, input, _static(as_tokens(input), "fp8", scale, None, group_shape)
     )
 
 
@@ -429,9 +432,9 @@ def dynamic_scaled_fp8_quant(out, input, scale):
 
 
 def dynamic_per_token_scaled_fp8_quant(out, input, scale, scale_ub):
-    q = quantize(_tokens(input), "fp8", amax_limit=scale_ub)
+    q = quantize(as_tokens(input), "fp8", amax_limit=scale_ub)
     return _written_above_padding(out, input, q.values, scale=(scale, q.scale))
 
 
 def silu_and_mul_quant(out, input, scale):
-    return _written(out, _static(_tokens(oracle.silu_mul(input)), "fp8", scale))
+    return _written(out, _static(as_tokens(oracle.silu_mul(input)), "fp8", scale))

@@ -7,7 +7,7 @@ import jaxquant as jq
 
 from support import oracle, targets
 from support.checks import assert_product, assert_same_bits, assert_same_floats
-from support.fuzz import reference
+from support.fuzz import expert_reference, reference
 from support.fuzz.draws import TORCH_OPERATORS
 from support.oracle import Codes
 
@@ -154,4 +154,4 @@ def _assert_matches(on, got, expected, name="result"):
 
 
 def assert_answers(on, call, got):
-    _assert_matches(on, got, call.evaluate(lambda name: getattr(reference, name)))
+    _assert_matches(on, got, call.evaluate((vars(reference) | vars(expert_reference)).get))
