@@ -14,7 +14,8 @@ from jaxquant._cli.benchmark.record import Record
 from .tables import SECTIONS
 
 GPU = "h200"
-MACHINES = (GPU, "amx", "avx2")
+SWEEP = "h200-sweep"  # the source of the README's headline and chart
+MACHINES = (GPU, SWEEP, "h100-sweep", "amx", "avx2")
 
 _END = "<!-- end -->"
 _SECTION = re.compile(
@@ -38,9 +39,8 @@ def read_results(folder: Path) -> dict[str, Record]:
 
 
 def chart_source(folder: Path) -> str:
-    return (
-        f"{GPU}.json, SHA-256 {hashlib.sha256((folder / f'{GPU}.json').read_bytes()).hexdigest()}"
-    )
+    name = f"{SWEEP}.json"
+    return f"{name}, SHA-256 {hashlib.sha256((folder / name).read_bytes()).hexdigest()}"
 
 
 def filled(page: str, records: Mapping[str, Record]) -> str:

@@ -4,17 +4,16 @@
 import math
 from collections.abc import Callable, Sequence
 
-from jaxquant._basics.types import Shape
 from jaxquant._cli.benchmark.cases import COPY, DTYPES, READ, XLA
 from jaxquant._cli.benchmark.clock import Timing
 from jaxquant._cli.benchmark.cpu_suite import FASTER
 from jaxquant._cli.benchmark.linear_suite import BFLOAT16
 from jaxquant._cli.benchmark.matmul_suite import BLOCK, FAST, SCALED_MM
-from jaxquant._cli.benchmark.products import CUBE
 from jaxquant._cli.benchmark.quantize_suite import COMPILE
 from jaxquant._cli.benchmark.record import Entry, Record
 from jaxquant._cli.benchmark.results import Failure, Outcome, Size
 
+from . import sweep
 from .cells import (
     Pair,
     amount,
@@ -187,31 +186,11 @@ def _cpu(record: Record) -> str:
     return table(heads, (row(pair, kind) for (_, kind), pair in cases.items()))
 
 
-def _headline(record: Record) -> str:
-    def cell(name: str, variant: str, peer: str, shape: Shape | None = None) -> str:
-        cases = (
-            e for e in suite(record, name) if e.variant == variant and shape in (None, e.shape)
-        )
-        return mean(list(cases), peer)
-
-    rows = {
-        "`linear`, quantisation included, against bfloat16": [
-            cell("linear", dtype, BFLOAT16) for dtype in DTYPES
-        ],
-        "The product with per-row scales and a bias, against cuBLASLt's per-tensor fp8": [
-            cell("matmul", dtype, SCALED_MM) for dtype in DTYPES
-        ],
-        "The block-scaled product, against torch's": ["", cell("matmul", "fp8-block", BLOCK)],
-        "Per-row quantisation of 4096 × 4096, against XLA": [
-            cell("quantize", f"plain row {dtype}", XLA, CUBE[:2]) for dtype in DTYPES
-        ],
-    }
-    return table(["", *DTYPES], ([what, *cells] for what, cells in rows.items()))
-
-
 SECTIONS: dict[str, Callable[[Record], str]] = {
     "run": _provenance,
-    "headline": _headline,
+    "headline": sweep.headline,
+    "bands": lambda record: f"{_provenance(record)}\n\n{sweep.bands(record)}",
+    "layers": sweep.layers,
     "quantize": _quantize,
     "products": _products,
     "overhead": _overhead,

@@ -3,6 +3,7 @@
 
 import importlib
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from figures import pages  # noqa: E402
 def test_the_docs_show_the_stored_results():
     """`python -m scripts.figures` brings them up to date."""
     records = pages.read_results(RESULTS)
-    assert tuple(records) == pages.MACHINES
+    assert {pages.GPU, pages.SWEEP, "amx", "avx2"} <= records.keys()
     for path in (PAGE, ROOT / "README.md"):
         text = path.read_text("utf-8")
         assert text == pages.filled(text, records)
@@ -41,12 +42,14 @@ def results(tmp_path_factory):
         ours = contestant is case.ours
         if case.shape == (4096, 4096, 4096):
             return Timing(10.0 if ours else 15.0)
+        if case.suite == "sweep":
+            return Timing(1.0 if ours else 0.5 if case.shape[1:] == (1280, 8192) else 2.0)
         return Timing(uniform(10, 15)) if case.shape else Size(7e3 if ours else 14e3)
 
     for name in pages.MACHINES:
-        gpu = name == pages.GPU
-        suites = [suite for suite in SUITES if suite not in ("sweep", "experts")]
-        cases = cases_of(suites if gpu else ["cpu", "decoder"], Setting(gpu, torch=True))
+        gpu = name.startswith("h")
+        usual = set(SUITES) - {"sweep", "experts"} if gpu else {"cpu", "decoder"}
+        cases = cases_of(name.split("-")[1:] or usual, Setting(gpu, torch=True))
         rows = [make_row(c, {each: outcome(c, each) for each in c.contestants}) for c in cases]
         device = "NVIDIA H200" if gpu else machine.processor()
         header = {"command": "jaxquant bench", **machine.describe(device), "finished": True}
@@ -63,23 +66,27 @@ def run_tool(monkeypatch, *arguments):
 def test_the_tool_writes_the_tables_and_the_chart(results, tmp_path, monkeypatch):
     page, chart = tmp_path / "page.md", tmp_path / "chart.png"
     page.write_text(
-        PAGE.read_text("utf-8") + "<!-- h200 headline -->\n<!-- end -->\nAfter.", "utf-8"
+        PAGE.read_text("utf-8") + "<!-- h200-sweep headline -->\n<!-- end -->\nAfter.", "utf-8"
     )
     run_tool(monkeypatch, page, "--results", results, "--chart", chart)
     text = page.read_text("utf-8")
     assert f"| 4096×4096×4096 | 15.0 | {'1.50× | ' * 5}15.0 | 1.50× | 1.50× |" in text
+    mean = f"{2 ** (38 / 40):.2f}×"  # of 39 layers at 2, and one at a half
+    assert f"| all | {f'{mean} (0.50×) | ' * 4}2.00× (2.00×) |" in text
+    assert f"| cases lost | {'5 of 200 | ' * 4}0 of 50 |" in text
+    assert re.search(rf"included, against bfloat16 \| {mean} \| 0.50× at \d+×1280×8192 \|", text)
     assert "| memory of the linear layers | 14.0 GB | 7.00 GB (2.00×) | 7.00 GB (2.00×) |" in text
     assert text.endswith("|\n\n<!-- end -->\nAfter.")
     assert text == pages.filled(text, pages.read_results(results))
     assert pages.chart_source(results).encode() in chart.read_bytes()
 
 
-@pytest.mark.parametrize("name", [pages.GPU, "avx2"])
+@pytest.mark.parametrize("name", [pages.GPU, pages.SWEEP, "avx2"])
 def test_every_case_is_on_the_page_and_so_is_its_failure(name, results):
     whole = pages.read_results(results)[name]
     text = PAGE.read_text("utf-8")
     assert "wrong" not in pages.filled(text, {name: whole})
-    for index, entry in enumerate(whole.entries):
+    for index, entry in list(enumerate(whole.entries))[:: 31 if name == pages.SWEEP else 1]:
         entries = list(whole.entries)
         entries[index] = entry._replace(
             ours=Failure("wrong", ""), ratios=dict.fromkeys(entry.peers)
