@@ -57,7 +57,9 @@ def moe_gradients(
 
     @jax.checkpoint  # the backward pass then keeps `x`, and not `top_k` times as many rows
     def steps(x: Array, weights: Array) -> Array:
-        x, experts, weights, _ = vary_alike(x, local_experts(ids, first_expert, count), weights, out)
+        x, experts, weights, _ = vary_alike(
+            x, local_experts(ids, first_expert, count), weights, out
+        )
         each = jax.vmap(lambda *own: _in_steps(mlps, count, *own))
         return jnp.reshape(
             each(*map(split, (x, experts, weights))), out.shape, out_sharding=sharding

@@ -13,7 +13,7 @@ from jaxquant._cli.benchmark.quantize_suite import COMPILE
 from jaxquant._cli.benchmark.record import Entry, Record
 from jaxquant._cli.benchmark.results import Failure, Outcome, Size
 
-from . import sweep
+from . import experts, sweep
 from .cells import (
     Pair,
     amount,
@@ -196,4 +196,8 @@ SECTIONS: dict[str, Callable[[Record], str]] = {
     "overhead": _overhead,
     "decoder": _decoder,
     "cpu": _cpu,
+    "moe": lambda record: f"{_provenance(record)}\n\n{experts.layers(record)}",
+    "other-moe": experts.others,
+    "ragged": experts.products,
+    "stream": lambda record: f"{_provenance(record)}\n\n{experts.stream(record)}",
 }

@@ -190,7 +190,9 @@ def test_torch_compiles_for_any_number_of_tokens_and_differentiates_twice(on):
 
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (7, 20):
-        arguments = on.put(list(experts.layer("int8", tokens, 2, 4, 48, 16, dtype="float32").values()))
+        arguments = on.put(
+            list(experts.layer("int8", tokens, 2, 4, 48, 16, dtype="float32").values())
+        )
         moving = [each.requires_grad_() for each in (arguments[0], arguments[4], bias)]
         with torch.compiler.set_stance("fail_on_recompile" if tokens == 20 else "default"):
             got = torch.autograd.grad(compiled(*arguments), moving)

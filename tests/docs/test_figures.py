@@ -81,7 +81,7 @@ def test_the_tool_writes_the_tables_and_the_chart(results, tmp_path, monkeypatch
     assert pages.chart_source(results).encode() in chart.read_bytes()
 
 
-@pytest.mark.parametrize("name", [pages.GPU, pages.SWEEP, "avx2"])
+@pytest.mark.parametrize("name", [pages.GPU, pages.SWEEP, "h200-experts", "avx2"])
 def test_every_case_is_on_the_page_and_so_is_its_failure(name, results):
     whole = pages.read_results(results)[name]
     text = PAGE.read_text("utf-8")

@@ -25,7 +25,9 @@ PLANS = [
 ]
 
 pytestmark = pytest.mark.only("torch", "cuda")
-each_plan = pytest.mark.parametrize(("plan", "scheme"), list(itertools.product(PLANS, data.SCHEMES)))
+each_plan = pytest.mark.parametrize(
+    ("plan", "scheme"), list(itertools.product(PLANS, data.SCHEMES))
+)
 
 
 def run_with(plan, call):

@@ -14,10 +14,9 @@ from jaxquant._cli.benchmark import experts_problems as problems
 from jaxquant._cli.benchmark import torch_peers
 from jaxquant._cli.benchmark.cases import OURS, Case, Contestant, Setting
 from jaxquant._cli.benchmark.experts_shapes import MIXTRAL, OTHERS, QWEN3, TOKENS, TOY, Layer, route
+from jaxquant._cli.benchmark.experts_suite import GROUPED_MM, RAGGED_DOT, SCALED_GROUPED_MM
 from jaxquant._cli.benchmark.linear_suite import BFLOAT16
 from jaxquant._cli.benchmark.sweep_shapes import BANDS
-
-GROUPED_MM, SCALED_GROUPED_MM, RAGGED_DOT = "_grouped_mm", "_scaled_grouped_mm", "ragged_dot"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +61,8 @@ class _Maker:
 
 def cases(suite: str, setting: Setting) -> Iterator[Case]:
     """Cases that share their weights follow one another."""
-    make, generator = (
-        _Maker(suite, setting, problems.Limit.of(setting)),
-        random.Random(setting.seed),
-    )
+    make = _Maker(suite, setting, problems.Limit.of(setting))
+    generator = random.Random(setting.seed)
     main, others = ((QWEN3, MIXTRAL), OTHERS) if setting.gpu else ((TOY,), ())
     counts, bands = (TOKENS, BANDS) if setting.gpu else (TOKENS[1:2], BANDS[1:2])
     for layer in main:

@@ -16,6 +16,7 @@ from jaxquant._cli.benchmark import experts_stream
 from jaxquant._cli.benchmark.cases import Case, Setting
 
 SUITE = "experts"
+GROUPED_MM, SCALED_GROUPED_MM, RAGGED_DOT = "_grouped_mm", "_scaled_grouped_mm", "ragged_dot"
 
 
 def method(setting: Setting) -> str:
