@@ -107,9 +107,9 @@ def _split_amax_limit(
     if amax_limit is None:
         return math.inf, None
     if is_number(amax_limit):
-        number = max(in_float32_range(amax_limit), _SMALLEST_NORMAL)
-        operand = framework.scalar_operand(number, x)
-        return number if operand is None else math.inf, operand
+        if (operand := framework.scalar_operand(amax_limit, _SMALLEST_NORMAL, x)) is not None:
+            return math.inf, operand
+        return max(in_float32_range(amax_limit), _SMALLEST_NORMAL), None
     return math.inf, framework.astype(amax_limit.reshape(()), "float32")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import jax
 import jax.numpy as jnp
 
+from jaxquant._basics.arguments import in_float32_range
 from jaxquant._basics.types import Array, Shape
 from jaxquant._jax import (
     flatten,
@@ -59,8 +60,8 @@ class Jax(Framework):
         device = devices[0] if isinstance(devices, tuple) and len(devices) == 1 else None
         return jnp.full(shape, value, dtype, device=device)
 
-    def scalar_operand(self, value: float, like: Array) -> Array | None:
-        return self.full((), value, "float32", like)
+    def scalar_operand(self, value: float, least: float, like: Array) -> Array | None:
+        return self.full((), max(in_float32_range(value), least), "float32", like)
 
     def pad(self, array: Array, shape: Shape) -> Array:
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])

@@ -109,8 +109,8 @@ class Framework(Protocol):
 
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array: ...
 
-    def scalar_operand(self, value: float, like: Array) -> Array | None:
-        """`value` as a float32 array, or `None` if an option can change without a compilation."""
+    def scalar_operand(self, value: float, least: float, like: Array) -> Array | None:
+        """The larger of the two in float32, or `None` if an option can change with no compiling."""
 
     def broadcast_to(self, array: Array, shape: Shape) -> Array: ...
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jaxquant._basics import pytrees
+from jaxquant._basics.arguments import in_float32_range
 from jaxquant._basics.types import Array, Shape
 from jaxquant._ops.framework import Framework
 from jaxquant._ops.operation import Operation
@@ -64,10 +65,12 @@ class Torch(Framework):
     def full(self, shape: Shape, value: float, dtype: str, like: Array) -> Array:
         return like.new_full(shape, value, dtype=getattr(torch, dtype))
 
-    def scalar_operand(self, value: float, like: Array) -> Array | None:
+    def scalar_operand(self, value: float, least: float, like: Array) -> Array | None:
         if not torch.compiler.is_compiling():
             return None
-        return self.full((), 1, "float32", like) * value  # `full` would specialise on the value
+        # `full` would specialise on the value, and in torch 2.11 so would arithmetic in Python.
+        number = value if isinstance(value, float) else in_float32_range(value)
+        return (self.full((), 1, "float32", like) * number).clamp(min=least)
 
     def broadcast_to(self, array: Array, shape: Shape) -> Array:
         return array.expand(shape).contiguous()
