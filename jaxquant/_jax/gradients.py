@@ -76,7 +76,8 @@ class _LinearTangent:
         terms: list[Array] = []
         if (x := moving.get("x")) is not None:
             b = self.layout.as_rows(arrays["b"], x.shape[-1])
-            options = Options(out.dtype.name, self.block_scaled, b.shape[-1] - x.shape[-1])
+            padding, precision = b.shape[-1] - x.shape[-1], jax.default_matmul_precision.value
+            options = Options(out.dtype.name, self.block_scaled, padding, precision=precision)
             weight = {"b": b, "b_scale": arrays["b_scale"], "index": arrays.get("index")}
             terms += run(DEQUANTIZED_MATMUL, options, x=x, **weight)
         if (bias := moving.get("bias")) is not None:

@@ -75,7 +75,8 @@ class _RaggedTangent:
             weight = {name: arrays.get(name) for name in ("b", "b_scale", "index")}
             as_it_is = self.layout.in_rows and arrays["b"].shape[-1] == x.shape[-1]
             depth = None if as_it_is else x.shape[-1]
-            options = Options(out.dtype.name, "y", self.block_scaled, self.layout, depth)
+            precision = jax.default_matmul_precision.value
+            options = Options(out.dtype.name, "y", precision, self.block_scaled, self.layout, depth)
             terms += run(GROUPED_PRODUCT, options, x=x, **weight, **routing)
         if (bias := moving.get("bias")) is not None:
             bias, _ = vary_alike(on_every_device(bias).astype("float32"), out)
@@ -97,6 +98,7 @@ def float_ragged_dot(
 ) -> Array:
     """`lax.ragged_dot` with a `tangent` of the kernels, as a tangent of `out`."""
     # Read as [E, N, K], the kernels lead from N to K.
-    options, routing = Options(out.dtype.name, "x"), routing_of(group_sizes, x.shape[0])
+    options = Options(out.dtype.name, "x", jax.default_matmul_precision.value)
+    routing = routing_of(group_sizes, x.shape[0])
     like = jax.lax.stop_gradient(kernels)
     return add_terms(run(GROUPED_PRODUCT, options, y=x, b=tangent, like=like, **routing), out)

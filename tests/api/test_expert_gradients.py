@@ -164,7 +164,7 @@ def test_jax_widens_one_expert_at_a_time_and_gives_it_only_its_rows(on, platform
     text = traced.lower(lowering_platforms=platform and (platform,)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products
-    assert all(re.search(r"-> tensor<8x\d+x", line) for line in products)
+    assert all(re.search(r"-> tensor<(1x)?8x\d+xf32>", line) for line in products)
     assert not re.search(r"tensor<32x\d\dx\d\dx(bf16|f32)>", text)
 
 

@@ -26,7 +26,7 @@ def slopes(function, moving):
 
 
 def check(mesh, function, arguments, specs, expected):
-    sharded = [meshes.shard(mesh, *pair) for pair in ((a, *s) for a, s in zip(arguments, specs))]
+    sharded = [meshes.shard(mesh, a, *spec) for a, spec in zip(arguments, specs, strict=True)]
     got, collectives = meshes.run(mesh, function, *sharded)
     for gradient, wanted in zip(got, expected, strict=True):
         assert relative_error(np.asarray(gradient), np.asarray(wanted)) < 1e-4

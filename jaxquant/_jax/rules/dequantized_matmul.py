@@ -26,6 +26,7 @@ class Options(NamedTuple):
     block_scaled: bool
     padding: int  # of the rows of `b`, past K
     backward: bool = False  # from [..., N] to [..., K]
+    precision: str | None = None  # JAX's default at the call, which lowering no longer sees
 
 
 def _rule(options: Options, x: Spec, b: Spec, **others: Spec) -> Outputs:
@@ -56,9 +57,8 @@ def _multiply(
     floats: Array
     (floats,) = run(DEQUANTIZE, DequantizeOptions(dtype, *group), values=b, scale=b_scale)
     contracting = (x.ndim - 1,), (0 if options.backward else 1,)
-    out = lax.dot_general(
-        x.astype(dtype), floats, (contracting, ((), ())), preferred_element_type=jnp.float32
-    )
+    numbers = contracting, ((), ())
+    out = lax.dot_general(x.astype(dtype), floats, numbers, options.precision, jnp.float32)
     return (out.astype(options.out_dtype),)
 
 

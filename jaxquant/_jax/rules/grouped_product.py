@@ -29,6 +29,7 @@ _SMALLEST_TILE, _LARGEST_TILE = 8, 512
 class Options(NamedTuple):
     out_dtype: str
     result: str  # one of `FACTORS`
+    precision: str | None  # JAX's default at the call, which lowering no longer sees
     block_scaled: bool = False
     layout: Layout = ROWS
     depth: int | None = None  # K, if `b` is padded past it
@@ -112,7 +113,8 @@ def _multiply(run: Run, options: Options, **inputs: Array) -> Results:
 
     def dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
         numbers = ((axes[:1], axes[1:]), ((), ()))
-        return lax.dot_general(a.astype(dtype), b.astype(dtype), numbers, None, jnp.float32)
+        a, b = a.astype(dtype), b.astype(dtype)
+        return lax.dot_general(a, b, numbers, options.precision, jnp.float32)
 
     def over_tiles(expert: Array, step: Callable[..., Array], carry: Array) -> Array:
         def body(number: Array, carry: Array) -> Array:
