@@ -39,6 +39,7 @@ class CommonArguments {
         second_stride_(p.second.stride),
         sum_stride_(p.sum.stride),
         rows_(p.rows),
+        rows_ahead_(layout.rows_ahead),
         eps_(p.eps) {}
 
   // Once this is inlined, the compiler drops the code for the fields that stay null.
@@ -58,7 +59,8 @@ class CommonArguments {
     p.codes = {codes_, codes_stride_};
     p.sum = {sum_, sum_stride_};
     p.scale = scale_;
-    return {p, {.chunks = chunks_}, measures_ ? Pass::kWhole : Pass::kEncode, releases_early_};
+    const RowLayout layout = {.chunks = chunks_, .rows_ahead = rows_ahead_};
+    return {p, layout, measures_ ? Pass::kWhole : Pass::kEncode, releases_early_};
   }
 
  private:
@@ -74,6 +76,7 @@ class CommonArguments {
   void *second_, *sum_;
   const void* weight_;
   uint32_t second_stride_, sum_stride_, rows_;
+  int rows_ahead_;
   float eps_;
 };
 

@@ -75,6 +75,19 @@ __device__ __forceinline__ void normalise(const QuantizeParams& p, const RowLayo
   }
 }
 
+// Shifting takes so many registers and instructions that too few rows are in flight to keep memory
+// busy. So one thread of each row also asks L2 for a later row.
+template <class T>
+__device__ __forceinline__ void prefetch_row(const QuantizeParams& p, const Matrix& matrix,
+                                             unsigned row) {
+#if __CUDA_ARCH__ == 900
+  if (row >= unsigned(p.rows)) return;
+  const auto start = reinterpret_cast<uintptr_t>(matrix.row<T>(row)) / 16 * 16;
+  const uint32_t bytes = uint32_t(p.columns) * sizeof(T) / 16 * 16;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 // All the loads start before any is waited for.
 template <bool kTwoInputs, class T, int kCount, Form kForm>
 __device__ __forceinline__ void load_inputs(const QuantizeParams& p,
@@ -95,6 +108,10 @@ __device__ __forceinline__ void load_inputs(const QuantizeParams& p,
 template <class T, Producer kProducer, int kCount, Form kForm>
 __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout& layout, Pass pass,
                                         const Share<kCount, kForm>& share, Chunk<T> (&x)[kCount]) {
+  if (is_shifted(kForm) && layout.rows_ahead && !(blockIdx.x | threadIdx.x)) {
+    prefetch_row<T>(p, p.x, share.row + layout.rows_ahead);
+    if (has_two_inputs(kProducer)) prefetch_row<T>(p, p.second, share.row + layout.rows_ahead);
+  }
   Chunk<T> second[kCount];
   load_inputs<has_two_inputs(kProducer)>(p, share, x, second);
   if constexpr (has_two_inputs(kProducer)) {

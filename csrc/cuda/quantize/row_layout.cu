@@ -60,9 +60,9 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
     const int64_t row_threads = g.groups_across * layout.lanes;
     layout.blocks_per_row = ceil_div<int64_t>(row_threads, max_threads);
     const int threads = ceil_div<int64_t>(row_threads, layout.blocks_per_row);
-    layout.threads =
-        threads <= kWarpSize ? std::bit_ceil<unsigned>(threads) : round_up(threads, kWarpSize);
-    if (threads <= kWarpSize) layout.rows_per_block = kBlockThreads / layout.threads;
+    const bool stacks_rows = threads <= kWarpSize && !is_common(form);
+    layout.threads = stacks_rows ? std::bit_ceil<unsigned>(threads) : round_up(threads, kWarpSize);
+    if (stacks_rows) layout.rows_per_block = kBlockThreads / layout.threads;
     layout.chunks = ceil_div(group_chunks, layout.lanes);
   } else {
     teams_per_group = ceil_div(group_threads, max_threads);
@@ -96,15 +96,33 @@ int count_persistent_blocks(const QuantizeParams& p, const Device& device,
   return suits && resident > 1 && p.rows > blocks ? blocks : 0;
 }
 
+// Short rows have enough blocks in flight, and only lose by it.
+int rows_to_prefetch(const QuantizeParams& p) {
+  constexpr int kLeastRowBytes = 8 << 10, kBytesAhead = 2 << 20;
+  const int64_t row_bytes = p.columns * size_of(p.x.dtype) * (1 + has_two_inputs(p.producer));
+  return row_bytes < kLeastRowBytes ? 0 : kBytesAhead / row_bytes;
+}
+
+// SiLU gains by shifting only where it could not load even pairs of values.
+Form unaligned_block_form(const QuantizeParams& p) {
+  const bool in_pairs = p.x.rows_aligned(4) && p.second.rows_aligned(4) && p.codes.rows_aligned(2);
+  const bool shifts = p.producer == Producer::kSiluMul ? !in_pairs : normalises(p.producer);
+  return shifts ? Form::kShiftedBlockTeams : Form::kUnalignedBlockTeams;
+}
+
 std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Device& device) {
   const Grouping& g = p.grouping;
   const bool one_static_scale = is_static(p.rule) && g.count == 1;
   const bool row_by_row = p.measures() && g.group_rows == 1;
   if (p.x.dtype == DType::kFloat32 || p.zero_point || !(one_static_scale || row_by_row) ||
-      p.rows > kMaxGridRows || p.columns <= kWarpSize * 4 * kChunk) {
+      p.rows > kMaxGridRows) {
     return std::nullopt;
   }
   const bool groups = g.groups_across > 1, aligned = arrays_are_aligned(p);
+  // A block for each short row is wasteful, but these kernels are the quickest to finish a few.
+  const bool few_plain_rows =
+      aligned && p.producer == Producer::kPlain && p.rows <= 16 * device.multiprocessors;
+  if (p.columns <= kWarpSize * 4 * kChunk && !few_plain_rows) return std::nullopt;
   const bool stores_pairs = p.columns % (2 * kChunk) == 0 && p.codes.rows_aligned(2 * kChunk);
   if (groups && (g.group_columns != kScaleBlock || (aligned && !stores_pairs))) return std::nullopt;
   if (p.weight.data && p.weight.dtype != p.x.dtype) return std::nullopt;
@@ -116,12 +134,12 @@ std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Devi
 
   const Form form = aligned  ? (groups ? Form::kGroupTeams : Form::kBlockTeams)
                     : groups ? Form::kShiftedGroupTeams
-                    : p.producer == Producer::kPlain ? Form::kUnalignedBlockTeams
-                                                     : Form::kShiftedBlockTeams;
+                             : unaligned_block_form(p);
   RowLayout layout = lay_out(p, device, form);
   const bool shares_row = normalises(p.producer) || (row_by_row && has_block_teams(form));
   if (shares_row && layout.blocks_per_row > 1) return std::nullopt;
   layout.persistent_blocks = count_persistent_blocks(p, device, layout);
+  if (is_shifted(form)) layout.rows_ahead = rows_to_prefetch(p);
   return layout;
 }
 

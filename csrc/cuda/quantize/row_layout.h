@@ -17,8 +17,8 @@ inline constexpr int kPersistentRegisters = 80;
 enum class Form : uint8_t {
   kBlockTeams,           // a row has one scale, and is in one block unless the scale is static
   kGroupTeams,           // a few lanes take a group of 128, and store 16 codes at a time
-  kUnalignedBlockTeams,  // `kBlockTeams` for plain rows that are not aligned
-  kShiftedBlockTeams,    // the same with a producer; see shifted.cuh
+  kUnalignedBlockTeams,  // `kBlockTeams` for rows that are not aligned and have no norm
+  kShiftedBlockTeams,    // the same for any producer; see shifted.cuh
   kShiftedGroupTeams,    // `kGroupTeams` for rows that are not aligned
   kAligned,
   kUnaligned,
@@ -58,12 +58,13 @@ struct RowLayout {
   int blocks_per_row;
   int cluster;            // 1, or `blocks_per_row`
   int persistent_blocks;  // if not 0, this many blocks loop over the rows
+  int rows_ahead;         // if not 0, each row has the one this far below it prefetched
   cutlass::FastDivmod teams_per_group;
 };
 
 constexpr bool is_compiled(Producer producer, DType dtype, Form form) {
-  const bool plain = producer == Producer::kPlain;
-  if (form == (plain ? Form::kShiftedBlockTeams : Form::kUnalignedBlockTeams)) return false;
+  if (form == Form::kUnalignedBlockTeams && normalises(producer)) return false;
+  if (form == Form::kShiftedBlockTeams && producer == Producer::kPlain) return false;
   return size_of(dtype) == 2 || !is_common(form);
 }
 

@@ -34,20 +34,6 @@ __device__ __forceinline__ void extract(const VectorPair (&pairs)[kCount], int o
   }
 }
 
-// Shifting takes so many registers and instructions that too few rows are in flight to keep memory
-// busy. So one thread of each row also asks L2 for a later row.
-template <class T>
-__device__ __forceinline__ void prefetch_later_row(const QuantizeParams& p, const Matrix& matrix,
-                                                   unsigned row) {
-#if __CUDA_ARCH__ == 900
-  constexpr unsigned kRowsAhead = 384;
-  if ((blockIdx.x | threadIdx.x) || row + kRowsAhead >= unsigned(p.rows)) return;
-  const auto start = reinterpret_cast<uintptr_t>(matrix.row<T>(row + kRowsAhead)) / 16 * 16;
-  const uint32_t bytes = uint32_t(p.columns) * sizeof(T) / 16 * 16;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
 // Loads the two aligned vectors that each chunk of 16-bit values straddles. They may reach into the
 // neighbouring rows, but never outside the matrix.
 template <class T, int kCount>
@@ -69,7 +55,6 @@ class ShiftedLoad {
         pairs_[i] = *reinterpret_cast<const VectorPair*>(aligned + i * share.step);
       }
     }
-    prefetch_later_row<T>(p, matrix, share.row);
   }
 
   // This waits for memory, so it comes after every input's constructor.
