@@ -27,7 +27,7 @@ PAGES = sorted(
 SHELLS = ("sh", "console")
 LANGUAGES = ("python", *SHELLS, "text", "", "cpp", "toml")
 PUBLIC = {name: getattr(module, name) for module in (jq, vllm_ops) for name in module.__all__}
-CALL = re.compile(r"\s*(\w+)\(([^()]*)\),?\s*")
+CALL = re.compile(r"\s*(\w+)\(((?:[^()]|\(\))*)\),?\s*")
 MODELS = ("SOURCE", "HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder goes before the Hub
 
 
