@@ -7,8 +7,8 @@
 namespace jq::cpu {
 
 // torch's OpenMP threads spin between its operators, and would fight any others for the cores. XLA
-// calls from many threads, and OpenMP would start a whole team for each. `kNone` is for work that is
-// itself a task.
+// calls from many threads, and OpenMP would start a whole team for each. `kNone` is for work that
+// is itself a task.
 enum class Threading : uint8_t { kOpenMp, kOwnPool, kNone };
 
 // No more than OMP_NUM_THREADS, or than the cores that the caller may run on.

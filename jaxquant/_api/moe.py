@@ -77,8 +77,9 @@ def _moe(
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
     def prepare(x: Array, weights: Any, routing: Any, index: Any, as_quantize: Any) -> Moe:
+        (gate_up, down), (ids, expert_weights, first) = weights, routing
         others = out_dtype, fast_accum, index, as_quantize
-        return prepare_moe(activation, x, *weights, *routing, *others)
+        return prepare_moe(activation, x, gate_up, down, ids, expert_weights, first, *others)
 
     def with_gradients(x: Array, weights: Any, routing: Any, index: Any, as_quantize: Any) -> Array:
         (gate_up, down), (ids, expert_weights, first) = weights, routing

@@ -55,7 +55,6 @@ def moe_gradients(
         shape = parts, math.prod(out.shape[:-1]) // parts, array.shape[-1]
         return jnp.reshape(array, shape, out_sharding=by_part)
 
-    @jax.checkpoint  # the backward pass then keeps `x`, and not `top_k` times as many rows
     def steps(x: Array, weights: Array) -> Array:
         x, experts, weights, _ = vary_alike(
             x, local_experts(ids, first_expert, count), weights, out
@@ -65,4 +64,6 @@ def moe_gradients(
             each(*map(split, (x, experts, weights))), out.shape, out_sharding=sharding
         )
 
-    return attach(_tangent_of_steps, out, x=steps(x, weights))
+    # The backward pass then keeps `x`, and not `top_k` times as many rows.
+    recomputed: Callable[..., Array] = jax.checkpoint(steps)
+    return attach(_tangent_of_steps, out, x=recomputed(x, weights))

@@ -26,7 +26,8 @@ class _Maker:
     limit: problems.Limit
 
     def _moe(self, layer: Layer, ids: np.ndarray, part: str, scheme: str) -> Case:
-        ours = Contestant(OURS, problems.layer_problem(layer, ids, scheme), jq.moe, "torch")
+        problem = problems.layer_problem(layer, ids, scheme)
+        ours = Contestant(OURS, problem, jq.moe, "jax" if part == "jit" else "torch")
         shape, variant = (len(ids), layer.hidden, layer.width), f"{layer.name} {part} {scheme}"
         bounds = self.limit.bounds(ids, *layer.stacks())
         return Case(self.suite, shape, variant, ours, (), bounds=bounds)
@@ -45,7 +46,7 @@ class _Maker:
         case = self._moe(layer, ids, "jit", "fp8")
         floats, tuned = problems.ragged_dot_problem(layer, ids), self.setting.autotune
         peer = Contestant(RAGGED_DOT, floats, problems.ragged_dot_layer, tuned=tuned)
-        return case._replace(ours=dataclasses.replace(case.ours, route="jax"), peers=(peer,))
+        return case._replace(peers=(peer,))
 
     def ragged(self, layer: Layer, stack: Shape, tokens: int) -> Case:
         ids, arrange = route(layer, tokens, self.setting.seed), torch_peers.arrange_groups

@@ -124,6 +124,7 @@ def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
         whole = jnp.broadcast_to(array, (size, m, array.shape[-1]))
         rows[name] = lax.collapse(whole.swapaxes(0, 1), 0, 2)
     (out,) = op(**shared | rows | {"group_sizes": jnp.clip(shared["group_sizes"], 0, m) * size})
+    assert out is not None
     return (out.reshape(m, size, out.shape[-1]).swapaxes(0, 1),)
 
 
