@@ -65,5 +65,5 @@ def moe_gradients(
         )
 
     # The backward pass then keeps `x`, and not `top_k` times as many rows.
-    recomputed: Callable[..., Array] = jax.checkpoint(steps)
-    return attach(_tangent_of_steps, out, x=recomputed(x, weights))
+    equal = jax.checkpoint(steps)(x, weights)  # type: ignore[no-untyped-call]
+    return attach(_tangent_of_steps, out, x=equal)

@@ -15,7 +15,7 @@ from .tables import SECTIONS
 
 GPU = "h200"
 SWEEP = "h200-sweep"  # the source of the README's headline and chart
-MACHINES = (GPU, SWEEP, "h100-sweep", "h200-experts", "amx", "amx-experts", "avx2")
+MACHINES = (GPU, SWEEP, "h100-sweep", "h200-experts", "amx", "avx2", "avx2-experts")
 
 _END = "<!-- end -->"
 _SECTION = re.compile(
