@@ -1,5 +1,6 @@
 """The derivative of `moe` in JAX, which is that of its steps: sort, two ragged products, sum."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -55,15 +56,14 @@ def moe_gradients(
         shape = parts, math.prod(out.shape[:-1]) // parts, array.shape[-1]
         return jnp.reshape(array, shape, out_sharding=by_part)
 
+    @jax.checkpoint  # the backward pass then keeps `x`, and not `top_k` times as many rows
     def steps(x: Array, weights: Array) -> Array:
         x, experts, weights, _ = vary_alike(
             x, local_experts(ids, first_expert, count), weights, out
         )
-        each = jax.vmap(lambda *own: _in_steps(mlps, count, *own))
+        each = jax.vmap(functools.partial(_in_steps, mlps, count))
         return jnp.reshape(
             each(*map(split, (x, experts, weights))), out.shape, out_sharding=sharding
         )
 
-    # The backward pass then keeps `x`, and not `top_k` times as many rows.
-    equal = jax.checkpoint(steps)(x, weights)  # type: ignore[no-untyped-call]
-    return attach(_tangent_of_steps, out, x=equal)
+    return attach(_tangent_of_steps, out, x=steps(x, weights))
