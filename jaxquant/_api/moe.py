@@ -185,8 +185,9 @@ def _check_keywords(x: Array, weights: list[Weight], as_quantize: QuantizeKeywor
     for w in weights:
         group, usual = as_quantize.get("group"), operands.usual_activation_group(w)
         if group is not None and as_group(group) != usual:
+            wanted = usual if usual == ACTIVATION_BLOCK else "PER_ROW"
             raise ValueError(
-                f"group must be {usual} to suit {w.name}, got {group}: in moe, no token sees "
+                f"group must be {wanted} to suit {w.name}, got {group}: in moe, no token sees "
                 "another's scale"
             )
         request = prepare(Producer(x), w.dtype, **as_quantize)

@@ -68,7 +68,7 @@ def test_moe(on):
         ({"first_expert": ids[0]}, ValueError, r"first_expert must have shape \(\)"),
         ({"index": 0}, ValueError, "gate_up must be a stack"),
         ({"scale": 0.1}, ValueError, "takes no scale"),
-        ({"group": jq.PER_TENSOR}, ValueError, r"group must be \(1, -1\)"),
+        ({"group": jq.PER_TENSOR}, ValueError, "group must be PER_ROW"),
         ({"power_of_two": True}, ValueError, "power_of_two"),
         ({"groups": 1}, TypeError, r"moe\(\) got an unexpected keyword"),
     ]

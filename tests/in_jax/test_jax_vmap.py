@@ -133,6 +133,15 @@ def test_a_batch_of_weights_is_one_call_that_copies_none(on, index):
     assert "while" not in {result.opcode for result in hlo.results(compiled)}
 
 
+@pytest.mark.parametrize("function", [jq.linear, jq.gated_linear])
+@pytest.mark.parametrize(("x", "axis", "n"), [((1024, 1024), None, 16), ((64, 2, 1000), 0, 1024)])
+def test_a_batch_of_weights_makes_no_large_copy(on, function, x, axis, n):
+    """Of an input that the examples share, or of weights whose rows are not aligned."""
+    w = jax.eval_shape(lambda: jq.quantize(jnp.ones((64, n, x[-1])), "int8"))
+    lowered = jax.jit(jax.vmap(function, (axis, 0))).lower(jax.ShapeDtypeStruct(x, "float32"), w)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 16e6
+
+
 def test_empty_batch(on):
     x, experts = on.put((data.floats((0, 5, 64)), data.operand((0, 48, 64), "int8")))
     assert jax.vmap(jq.linear)(x, experts).shape == (0, 5, 48)

@@ -9,13 +9,21 @@ from jaxquant._basics.types import CODES, Array
 from jaxquant._jax.call import Inputs, Results, Runner
 from jaxquant._jax.rules.common import with_batch_axis
 from jaxquant._ops.experts import RAGGED_MATMUL
+from jaxquant._ops.matmul import ALIGNMENT
 from jaxquant._ops.operation import OF_DATA
 
+_MOST_COPIED = 2**24  # elements; past that, a loop's launches cost less than the memory
 
-def has_own_codes(mapped: Inputs, shared: Inputs) -> bool:
-    """Whether there are examples, and all the weights of each are 8-bit and its own."""
+
+def suits_ragged_product(op: Runner, mapped: Inputs, shared: Inputs) -> bool:
+    """Whether each example has 8-bit weights of its own, and little has to be copied."""
     b = mapped.get("b")
-    return b is not None and b.dtype.name in CODES and b.shape[0] != 0 and "up" not in shared
+    if b is None or b.dtype.name not in CODES or b.shape[0] == 0 or "up" in shared:
+        return False
+    copies = [b.shape[0] * shared[name].size for name in ("x", "a") if name in shared]
+    if op.options.b_layout.in_rows and b.shape[-1] % ALIGNMENT:
+        copies.append(b.size)
+    return all(isinstance(size, int) and size <= _MOST_COPIED for size in copies)
 
 
 def as_ragged_product(op: Runner, mapped: Inputs, shared: Inputs) -> Results:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxquant._basics.types import Array
 from jaxquant._jax.axes import Labels, LogicalAxes, MeshAxes, Specs, broadcast_labels, numbered
 from jaxquant._jax.call import Call, Inputs, Results, Run, Runner
-from jaxquant._jax.rules.batched_weights import as_ragged_product, has_own_codes
+from jaxquant._jax.rules.batched_weights import as_ragged_product, suits_ragged_product
 from jaxquant._jax.rules.common import RULES, Rules, run_reference, with_batch_axis
 from jaxquant._jax.rules.matmul import batch_product, check_platform, matmul_axes
 from jaxquant._jax.rules.quantize import silu
@@ -95,7 +95,7 @@ def _matmul(options: GatedOptions, **inputs: Array) -> Results:
 
 def _batch_matmul(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
     """A batch of weights takes ragged products, and the activation follows them."""
-    if not has_own_codes(mapped, shared):
+    if not suits_ragged_product(op, mapped, shared):
         return batch_product(op, mapped, shared)
 
     def run(operation: Operation, options: Any, **inputs: Array) -> Results:

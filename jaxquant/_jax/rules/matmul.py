@@ -7,7 +7,7 @@ from jaxquant._basics.groups import BLOCK, WEIGHT_BLOCK
 from jaxquant._basics.types import CODES, FLOATS, INT8, Array, ceil_div, check_dtype
 from jaxquant._jax.axes import Labels, LogicalAxes, MeshAxes, Specs, label_by_role, numbered
 from jaxquant._jax.call import Call, Inputs, Results, Runner
-from jaxquant._jax.rules.batched_weights import as_ragged_product, has_own_codes
+from jaxquant._jax.rules.batched_weights import as_ragged_product, suits_ragged_product
 from jaxquant._jax.rules.common import RULES, Rules, loop_over_stack, pick, with_batch_axis
 from jaxquant._jax.rules.quantize import quantize, quantize_shard, spread
 from jaxquant._ops.layouts import WRONG_DEVICE_MESSAGE
@@ -51,7 +51,7 @@ def check_platform(options: MatmulOptions, platform: str) -> None:
 
 
 def batch_product(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
-    if has_own_codes(mapped, shared):
+    if suits_ragged_product(op, mapped, shared):
         return as_ragged_product(op, mapped, shared)
     by_row = op.operation.having(*OF_DATA)
     if any(name not in by_row for name in mapped):
