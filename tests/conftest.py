@@ -120,6 +120,14 @@ def on(request, find_target):
 
 
 @pytest.fixture
+def jax_on_the_cpu():
+    """In every thread, as on a machine with no GPU."""
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])
+    yield
+    jax.config.update("jax_default_device", None)
+
+
+@pytest.fixture
 def dice(request):
     """Random choices, which depend only on `--seed` and on the test's name with its round."""
     if request.param and time.monotonic() - STARTED > request.config.getoption("--stop-after"):

@@ -68,6 +68,7 @@ def test_torch_takes_the_operands_of_its_grouped_products(gpu_cases):
         assert (out.shape, out.dtype) == ((8, 1536), torch.bfloat16)
 
 
+@pytest.mark.usefixtures("jax_on_the_cpu")
 def test_the_command_times_every_part(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setattr(command, "find_setting", lambda: CPU)
@@ -83,6 +84,7 @@ def test_the_command_times_every_part(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("part", ["layer", "ragged"])
+@pytest.mark.usefixtures("jax_on_the_cpu")
 def test_a_result_with_one_bad_row_is_not_timed(part):
     case = next(case for case in experts_suite.cases(CPU) if part in case.variant)
 

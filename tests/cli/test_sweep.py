@@ -73,6 +73,7 @@ def test_each_band_has_its_own_mean_and_worst_case():
     assert (found["all"].measured, found["all"].cases) == (3, 4)
 
 
+@pytest.mark.usefixtures("jax_on_the_cpu")
 def test_the_command_times_every_kind_and_prints_its_means(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setattr(command, "find_setting", lambda: CPU)
@@ -91,6 +92,7 @@ def test_the_command_times_every_kind_and_prints_its_means(monkeypatch, tmp_path
 
 @pytest.mark.parametrize("kind", sweep_suite.PEERS)
 @pytest.mark.parametrize("factor", [0.8, float("nan")])
+@pytest.mark.usefixtures("jax_on_the_cpu")
 def test_a_result_with_one_bad_row_is_not_timed(kind, factor):
     *_, case = (case for case in sweep_suite.cases(CPU) if case.variant.endswith(kind))
 

@@ -60,9 +60,8 @@ def test_a_weight_whose_blocks_are_split_is_refused(use, transform, check_vma):
 
 def test_packed_weights_stacks_and_activations_too():
     x, w = data.floats((4, 960)), weight(960, 960)
-    packed = jq.pack(
-        jax.device_put(w, jax.NamedSharding(jax.make_mesh((4,), "m", (AxisType.Auto,)), P()))
-    )
+    mesh = jax.make_mesh((4,), "m", (AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    packed = jq.pack(jax.device_put(w, jax.NamedSharding(mesh, P())))
     with pytest.raises(ValueError, match=SPLIT):
         mapped(jq.linear, (P(), ROWS), COLUMNS)(x, packed)
     with pytest.raises(ValueError, match=SPLIT):
@@ -118,7 +117,8 @@ def test_an_uneven_weight_has_the_structure_of_any_other():
     assert structure == jax.tree.structure(weight(128, 128))
     assert b"split_groups" not in pickle.dumps(structure)
     pytest.importorskip("flatbuffers")
-    exported = jax.export.export(jax.jit(jq.dequantize), disabled_checks=jq.export_checks())(w)
+    options = {"platforms": ["cpu"], "disabled_checks": jq.export_checks()}
+    exported = jax.export.export(jax.jit(jq.dequantize), **options)(w)
     assert_same(jax.export.deserialize(exported.serialize()).call(w), jq.dequantize(w))
 
 
