@@ -15,7 +15,8 @@ from .tables import SECTIONS
 
 GPU = "h200"
 SWEEP = "h200-sweep"  # the source of the README's headline and chart
-MACHINES = (GPU, SWEEP, "h100-sweep", "h200-experts", "amx", "avx2", "avx2-experts")
+_ONE_SUITE = ("h100-sweep", "h200-experts", "h200-quantize", "h200-decoder", "avx2-experts")
+MACHINES = (GPU, SWEEP, "amx", "avx2", *_ONE_SUITE)
 
 _END = "<!-- end -->"
 _SECTION = re.compile(

@@ -13,7 +13,7 @@ from jaxquant._cli.benchmark import machine, record
 from jaxquant._cli.benchmark.cases import Setting
 from jaxquant._cli.benchmark.clock import Timing
 from jaxquant._cli.benchmark.results import Failure, Size, make_row
-from jaxquant._cli.benchmark.suites import SUITES, cases_of
+from jaxquant._cli.benchmark.suites import cases_of
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "docs/results", ROOT / "docs/performance.md"
@@ -48,7 +48,7 @@ def results(tmp_path_factory):
 
     for name in pages.MACHINES:
         gpu = name.startswith("h")
-        usual = set(SUITES) - {"sweep", "experts"} if gpu else {"cpu", "decoder"}
+        usual = ["matmul", "linear", "overhead"] if gpu else ["cpu", "decoder"]
         cases = cases_of(name.split("-")[1:] or usual, Setting(gpu, torch=True))
         rows = [make_row(c, {each: outcome(c, each) for each in c.contestants}) for c in cases]
         device = "NVIDIA H200" if gpu else machine.processor()
@@ -81,7 +81,7 @@ def test_the_tool_writes_the_tables_and_the_chart(results, tmp_path, monkeypatch
     assert pages.chart_source(results).encode() in chart.read_bytes()
 
 
-@pytest.mark.parametrize("name", [pages.GPU, pages.SWEEP, "h200-experts", "avx2"])
+@pytest.mark.parametrize("name", [name for name in pages.MACHINES if "h200" in name] + ["avx2"])
 def test_every_case_is_on_the_page_and_so_is_its_failure(name, results):
     whole = pages.read_results(results)[name]
     text = PAGE.read_text("utf-8")
