@@ -4,6 +4,7 @@ import argparse
 import errno
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -31,12 +32,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"jaxquant: warning: {message}", file=sys.stderr)
+
+
 def _run(argv: Sequence[str] | None) -> int:
     if sys.stdout is None:
         raise UsageError("standard output is closed")
     try:
         arguments = _parser().parse_args(argv)
-        status: int = arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status: int = arguments.run(arguments)
         return status
     finally:
         sys.stdout.flush()

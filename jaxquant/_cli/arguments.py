@@ -16,6 +16,7 @@ def model_parser(commands: Any, name: str, summary: str) -> argparse.ArgumentPar
         name, help=summary, description=summary, allow_abbrev=False
     )
     parser.add_argument("source", metavar="SOURCE", help="a folder or a Hugging Face model name")
+    parser.add_argument("--revision", help="its branch, tag or commit on the Hub")
     return parser
 
 

@@ -106,7 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
         require("matplotlib", "plot")
     text = read_prefixes(Path(arguments.text))
     start = next(text)  # so that a bad file is refused before anything is downloaded
-    source = Source(arguments.source)
+    source = Source(arguments.source, arguments.revision)
     config = read_config(source)
     if not config.causal:
         cause = "is_causal is false, and a model that sees the next token has no perplexity"

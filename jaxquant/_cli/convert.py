@@ -14,12 +14,13 @@ import numpy as np
 import jaxquant as jq
 from jaxquant._api.weights import SCHEMES
 from jaxquant._basics.extras import progress
-from jaxquant._basics.groups import BLOCK
+from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
 from jaxquant._basics.types import Array
 from jaxquant._cli.arguments import model_parser
+from jaxquant.checkpoint._codes import Codes
 from jaxquant.checkpoint._reader import Reader
-from jaxquant.checkpoint._source import CONFIG, TEXT_FILES, CheckpointError, Source, read_text
-from jaxquant.checkpoint._writer import new_folder, quantization_config, write_json, write_shards
+from jaxquant.checkpoint._source import TEXT_FILES, CheckpointError, Source, read_text
+from jaxquant.checkpoint._writer import new_folder, write_checkpoint
 from jaxquant.llama._loading import open_llama
 
 
@@ -27,17 +28,18 @@ def is_quantized(tensor_name: str) -> bool:
     return tensor_name.endswith("_proj.weight")
 
 
-def _layers(reader: Reader, scheme: str) -> Iterator[dict[str, Array]]:
+def _layers(reader: Reader, scheme: str) -> Iterator[tuple[str, Array | Codes]]:
     for name, entry in progress(reader.entries.items(), "Converting"):
         if not is_quantized(name):
             if not np.isfinite(tensor := entry.read()).all():
                 raise entry.error("holds a NaN or an infinity")
-            yield {name: tensor}
+            yield name, tensor
             continue
         weight = jq.quantize_weight(entry.read(), scheme, contract_axes=1)
         if not np.isfinite(scale := np.asarray(weight.scale)).all():
             raise entry.error("holds a NaN or an infinity")
-        yield {name: np.asarray(weight.values), f"{name}_scale": scale}
+        group = ACTIVATION_BLOCK if scheme == "fp8-block" else PER_ROW
+        yield name, Codes(np.asarray(weight.values), scale, weight.group, {"group": group})
 
 
 def _copy_without_mark(path: Path, copy: Path) -> None:
@@ -66,16 +68,13 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 def run(arguments: argparse.Namespace) -> int:
     scheme = arguments.scheme
-    source = Source(arguments.source)
+    source = Source(arguments.source, arguments.revision)
     with _unwinding_on_signals(), new_folder(arguments.out) as folder:
         reader, config = open_llama(source, to_quantize=True)
         for name in TEXT_FILES:
             if source.find(name):
                 _copy_without_mark(source.file(name), folder / name)
-        size = write_shards(folder, _layers(reader, scheme))
-        # Last, so that the draft left by a power cut is no checkpoint to any reader.
-        quantization = {"quantization_config": quantization_config(scheme)}
-        write_json(folder / CONFIG, source.config | quantization)
+        size = write_checkpoint(folder, source.config, _layers(reader, scheme), ["lm_head"])
 
     shapes = config.linear_shapes()
     print(f"{arguments.out}: {len(shapes) * config.layers} layers in {scheme}, {size / 1e6:.1f} MB")

@@ -67,7 +67,7 @@ def _print_logprobs(tokens: list[dict[str, Any]]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source = Source(arguments.source)
+    source = Source(arguments.source, arguments.revision)
     config = read_config(source)
     if (arguments.logprobs or 0) > config.vocabulary:
         raise UsageError(f"--logprobs: the model has only {config.vocabulary} tokens")

@@ -19,7 +19,8 @@ class Checkpoint:
 
     Attributes:
         config: the contents of `config.json`.
-        tensors: JAX arrays by name. An 8-bit `weight` is a `Quantized` that holds its scales.
+        tensors: JAX arrays by name. An 8-bit weight is a `Quantized` that holds its scales:
+            `[N, K]`, or `[E, N, K]` for fused experts.
         activations: for each 8-bit weight's name, the keywords that make `linear` quantise its
             input as the checkpoint asks: `linear(x, tensors[name], **activations[name])`.
     """
@@ -32,13 +33,15 @@ class Checkpoint:
         return f"Checkpoint({len(self.tensors)} tensors, {len(self.activations)} in 8 bits)"
 
 
-def load(source: SourceLike) -> Checkpoint:
+def load(source: SourceLike, *, revision: str | None = None) -> Checkpoint:
     """Loads a folder, or a model on the Hugging Face Hub, onto JAX's default device.
+
+    `revision` is a branch, a tag or a commit on the Hub.
 
     Raises:
         CheckpointError: a file is damaged or missing, or asks for a feature that jaxquant lacks.
     """
-    reader = Reader(Source(source))
+    reader = Reader(Source(source, revision))
     return Checkpoint(
         config=reader.config,
         tensors={name: reader.tensor(name) for name in progress(reader.names, "Loading")},

@@ -1,22 +1,31 @@
 """Checks a checkpoint's tensors against its config, and reads them one at a time."""
 
-import math
+import warnings
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxquant._api.quantize import QuantizeKeywords
 from jaxquant._api.quantized import Quantized
-from jaxquant._basics.groups import PER_ROW, PER_TENSOR, Group, group_counts
-from jaxquant._basics.types import CODES, FLOATS, FP8, Array, Shape
-from jaxquant.checkpoint._schemes import Scheme, rules_of
+from jaxquant._basics.groups import PER_ROW, PER_TENSOR, Group
+from jaxquant._basics.types import CODES, FP8, Array
+from jaxquant.checkpoint import _experts, _scales
+from jaxquant.checkpoint._codes import Codes, on_device
+from jaxquant.checkpoint._rules import Scheme
+from jaxquant.checkpoint._schemes import rules_of
 from jaxquant.checkpoint._shards import Entry, find_entries
 from jaxquant.checkpoint._source import CONFIG, Source
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # despite its name, the second multiplies too
-_COMPANIONS = (*_SCALES, "weight_zero_point", "input_scale", "input_zero_point")
+_INPUT_SCALES = ("activation_scale", "input_scale")
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_OF_CACHE = (
+    *(f".{of}_{kind}" for of in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")),
+    ".k_proj.output_scale",  # as older writers name them
+    ".v_proj.output_scale",
+)
 _FEATURES = {
-    **dict.fromkeys(("k_scale", "v_scale", "kv_scale", "q_scale"), "a quantised KV cache"),
     **dict.fromkeys(("weight_packed", "qweight"), "packed weights"),
     **dict.fromkeys(("output_scale", "output_zero_point"), "quantised outputs"),
     "weight_g_idx": "reordered columns",
@@ -24,23 +33,23 @@ _FEATURES = {
 }
 
 
-def _check_shape(entry: Entry, shape: Shape) -> None:
-    """One scale, or one for each row, is stored with various axes of length 1."""
-    flat = (
-        shape[-1] == 1 and entry.shape in ((), (shape[0],)) and math.prod(entry.shape) == shape[0]
-    )
-    if entry.shape != shape and not flat:
-        raise entry.error(f"has shape {list(entry.shape)}, but {CONFIG} implies {list(shape)}")
+def _companion_names(weight: str, kinds: tuple[str, ...]) -> list[str]:
+    """Beside `x.weight` lies `x.weight_scale`; beside `x`, `x_scale` or `x_weight_scale`."""
+    if weight.endswith(".weight"):
+        return [weight.removesuffix("weight") + kind for kind in kinds]
+    endings = [ending for kind in kinds for ending in (kind.removeprefix("weight_"), kind)]
+    return [f"{weight}_{ending}" for ending in dict.fromkeys(endings)]
 
 
-def _read_scale(entry: Entry, shape: Shape) -> Array:
-    if entry.dtype not in FLOATS:
-        raise entry.error(f"is {entry.dtype}, but a scale must be a float")
-    _check_shape(entry, shape)
-    scale = entry.read().astype(np.float32).reshape(shape)
-    if not np.isfinite(scale).all():
-        raise entry.error("holds a NaN or an infinity")
-    return scale
+def _dynamic_keywords(scheme: Scheme) -> QuantizeKeywords:
+    keywords = QuantizeKeywords(group=scheme.input_group)
+    if not scheme.symmetric:
+        keywords["symmetric"] = False
+    if scheme.amax_limit is not None:
+        keywords["amax_limit"] = scheme.amax_limit
+    if scheme.power_of_two:
+        keywords["power_of_two"] = True
+    return keywords
 
 
 class Reader:
@@ -48,98 +57,145 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self.config = source.config
+        self._source_name = source.name
         self._rules = rules_of(source)
         self.entries = find_entries(source)
         self.schemes: dict[str, Scheme] = {}
         self._scales: dict[str, tuple[Array, Group]] = {}
-        self._inputs: dict[str, dict[str, Array]] = {}
+        self._keywords: dict[str, QuantizeKeywords] = {}
+        self._warned: set[str] = set()
 
         for entry in list(self.entries.values()):
-            if entry.name.endswith(".weight"):
+            is_stack = len(entry.shape) == 3 and entry.dtype in CODES and self._has(entry, _SCALES)
+            if entry.name.endswith(".weight") or is_stack:
                 self._open_layer(entry)
-        for name, entry in self.entries.items():
-            kind = name.rpartition(".")[2]
-            if kind in _FEATURES:
-                raise entry.error(f"is for {_FEATURES[kind]}, which jaxquant lacks")
-            if kind in _COMPANIONS:
-                raise entry.error(f"has no use in the scheme that {CONFIG} gives its layer")
-            if (entry.dtype == FP8 and name not in self.schemes) or kind.endswith("_scale_inv"):
-                raise entry.error(
-                    "is not a linear layer's weight or its scale: jaxquant lacks other quantised "
-                    "tensors, such as fused experts"
-                )
+        of_cache = [name for name in self.entries if name.endswith(_OF_CACHE) and self.schemes]
+        for name in of_cache:
+            del self.entries[name]
+        for entry in self.entries.values():
+            self._refuse_if_stray(entry)
+        self.experts = _experts.find_experts(self.entries)
+        if of_cache:
+            self._warn("its scales for the KV cache are not used: the cache stays in float")
 
     @property
     def names(self) -> list[str]:
         """Those of the tensors, apart from scales and zero points."""
         return list(self.entries)
 
-    def tensor(self, name: str) -> Array | Quantized:
-        entry = self.entries[name]
-        stored = entry.read()
-        array = jax.device_put(stored)
-        if array.dtype != stored.dtype and not np.array_equal(np.asarray(array), stored):
-            raise entry.error("has values that need 64 bits: turn on jax_enable_x64")
+    def stored(self, name: str) -> Any:
+        """A NumPy array or `Codes`, which are `[*E, N, K]` however they lie in the file."""
+        values = self.entries[name].read()
         if name not in self.schemes:
-            return array
-        scale, group = self._scales[name]
-        return Quantized(array, scale, group=group)
+            return values
+        if _experts.is_transposed(self.entries, name):
+            values = values.swapaxes(1, 2).copy()
+        return Codes(values, *self._scales[name], self._keywords[name].copy())
+
+    def tensor(self, name: str) -> Array | Quantized:
+        stored = self.stored(name)
+        array = on_device(stored)
+        was_narrowed = name not in self.schemes and array.dtype != stored.dtype
+        if was_narrowed and not np.array_equal(np.asarray(array), stored):
+            raise self.entries[name].error("has values that need 64 bits: turn on jax_enable_x64")
+        return array
 
     def activations(self, name: str) -> QuantizeKeywords:
-        scheme = self.schemes[name]
-        keywords = QuantizeKeywords(group=scheme.input_group)
-        if scheme.static:
-            keywords.update(jax.device_put(self._inputs[name]))
-        elif not scheme.symmetric:
-            keywords["symmetric"] = False
+        keywords = self._keywords[name].copy()
+        for key in ("scale", "zero_point"):
+            if key in keywords:
+                keywords[key] = jax.device_put(keywords[key])
         return keywords
 
-    def _take(self, weight: Entry, *kinds: str) -> Entry:
+    def stored_experts(self, prefix: str) -> tuple[Any, Array | Codes, QuantizeKeywords]:
+        """`moe`'s `gate_up` and `down`, on the host, and its keywords."""
+        experts = self.experts[prefix]
+        first = experts.names[0]
+        for part in experts.parts:
+            groups = {self._scales[name][1] for name in part if name in self._scales}
+            for name in part:
+                if self.schemes.get(name) != self.schemes.get(first) or len(groups) > 1:
+                    cause = f"has another scheme than {first}, but a layer's experts need one"
+                    raise self.entries[name].error(cause)
+        keywords = self._expert_keywords(self.schemes[first]) if first in self.schemes else {}
+        if experts.is_fused:
+            gate_up, down = map(self.stored, experts.names)
+            if first not in self.schemes and _experts.is_transposed(self.entries, first):
+                return gate_up.swapaxes(1, 2).copy(), down.swapaxes(1, 2).copy(), keywords
+            return gate_up, down, keywords
+        gate, up, down = (_experts.stack([*map(self.stored, part)]) for part in experts.parts)
+        return _experts.join(gate, up), down, keywords
+
+    def _warn(self, cause: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"{self._source_name}: {cause}", stacklevel=4)
+
+    def _expert_keywords(self, scheme: Scheme) -> QuantizeKeywords:
+        if scheme.static:
+            self._warn("its experts' static input scales are not used: each token gets its own")
+        group = PER_ROW if scheme.input_group == PER_TENSOR else scheme.input_group
+        return _dynamic_keywords(scheme._replace(input_group=group))
+
+    def _has(self, weight: Entry, kinds: tuple[str, ...]) -> bool:
+        return any(name in self.entries for name in _companion_names(weight.name, kinds))
+
+    def _take(self, weight: Entry, kinds: tuple[str, ...]) -> Entry:
         """Removes the first of these companions of `weight` from the tensors, and returns it."""
-        names = [weight.name.removesuffix("weight") + kind for kind in kinds]
+        names = _companion_names(weight.name, kinds)
         for name in names:
             if name in self.entries:
                 return self.entries.pop(name)
         raise weight.error(f"needs {' or '.join(names)}, which is missing")
 
-    def _has(self, weight: Entry, kind: str) -> bool:
-        return weight.name.removesuffix("weight") + kind in self.entries
-
     def _open_layer(self, weight: Entry) -> None:
-        layer = weight.name.removesuffix(".weight")
-        scheme = self._rules.scheme_of(layer)
-        if weight.dtype not in CODES:
-            # A file does not say which matrices are linear layers, but these surely are.
-            surely_linear = layer.endswith("_proj") and self._rules.lists_every_float_layer
-            if scheme and (surely_linear or any(self._has(weight, kind) for kind in _SCALES)):
-                raise weight.error(f"is {weight.dtype}, but {CONFIG} says {scheme.dtype}")
+        # A float weight with no scale is float whatever the config says: `ignore` may know it
+        # by another name, and a file does not say which matrices are linear layers.
+        if weight.dtype not in CODES and not self._has(weight, _SCALES):
             return
+        name, shape = weight.name, weight.shape
+        scheme = self._rules.scheme_of(name.removesuffix(".weight"))
+        if scheme is None and weight.dtype not in CODES:
+            return  # its scale is refused as a stray
         if scheme is None or scheme.dtype != weight.dtype:
             says = scheme.dtype if scheme else "that it is not quantised"
             raise weight.error(f"is {weight.dtype}, but {CONFIG} says {says}")
-        if len(weight.shape) != 2:
-            raise weight.error(f"has shape {list(weight.shape)}, but must be a matrix")
+        if len(shape) not in (2, 3):
+            raise weight.error(f"has shape {list(shape)}, but must be a matrix or a stack of them")
 
-        scale = self._take(weight, *_SCALES)
-        group = scheme.weight_group or (PER_TENSOR if math.prod(scale.shape) == 1 else PER_ROW)
-        self.schemes[weight.name] = scheme
-        self._scales[weight.name] = _read_scale(scale, group_counts(weight.shape, group)), group
-        if scheme.static:
-            self._inputs[weight.name] = self._static_input(weight, scheme)
+        if transposed := _experts.is_transposed(self.entries, name):
+            shape = shape[0], shape[2], shape[1]
+        scale = self._take(weight, _SCALES)
+        self.schemes[name] = scheme
+        self._scales[name] = _scales.read_weight_scale(scale, shape, scheme, transposed=transposed)
+        self._keywords[name] = self._take_keywords(weight, scheme)
         # Some writers store the zeros of a symmetric scheme.
-        for kind in ("weight_zero_point", "input_zero_point"):
-            if self._has(weight, kind) and (zeros := self._take(weight, kind)).read().any():
+        for kind in _ZERO_POINTS:
+            if self._has(weight, (kind,)) and (zeros := self._take(weight, (kind,))).read().any():
                 raise zeros.error(f"is not zero, but {CONFIG} gives its layer no stored zero point")
 
-    def _static_input(self, weight: Entry, scheme: Scheme) -> dict[str, Array]:
-        scale = self._take(weight, "input_scale")
-        arrays = {"scale": _read_scale(scale, (1, 1)).reshape(())}
-        if arrays["scale"] <= 0:
-            raise scale.error(f"is {float(arrays['scale']):g}, but must be positive")
-        if not scheme.symmetric:
-            zero_point = self._take(weight, "input_zero_point")
-            if zero_point.dtype not in ("int8", "int16", "int32"):
-                raise zero_point.error(f"is {zero_point.dtype}, but must be int8, int16 or int32")
-            _check_shape(zero_point, (1, 1))
-            arrays["zero_point"] = zero_point.read().astype(np.int32).reshape(())
-        return arrays
+    def _take_keywords(self, weight: Entry, scheme: Scheme) -> QuantizeKeywords:
+        unused = ["input_scale_ub"] if scheme.amax_limit else []  # a copy of the config's
+        if len(weight.shape) == 3:
+            keywords = self._expert_keywords(scheme)
+            unused += [*_INPUT_SCALES, "input_zero_point"] if scheme.static else []
+        elif scheme.static:
+            scale = _scales.read_input_scale(self._take(weight, _INPUT_SCALES))
+            keywords = QuantizeKeywords(group=scheme.input_group, scale=scale)
+            if not scheme.symmetric:
+                zero_point = self._take(weight, ("input_zero_point",))
+                keywords["zero_point"] = _scales.read_input_zero_point(zero_point)
+        else:
+            keywords = _dynamic_keywords(scheme)
+        for name in _companion_names(weight.name, tuple(unused)):
+            self.entries.pop(name, None)
+        return keywords
+
+    def _refuse_if_stray(self, entry: Entry) -> None:
+        kind = entry.name.rpartition(".")[2]
+        if kind in _FEATURES:
+            raise entry.error(f"is for {_FEATURES[kind]}, which jaxquant lacks")
+        if kind in (*_SCALES, *_INPUT_SCALES, *_ZERO_POINTS) or kind.endswith("_scale_inv"):
+            raise entry.error(f"has no use in the scheme that {CONFIG} gives its layer")
+        if entry.dtype == FP8 and entry.name not in self.schemes:
+            raise entry.error("is fp8, but is no linear layer's weight or experts' with a scale")

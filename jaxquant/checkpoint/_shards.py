@@ -20,9 +20,11 @@ from jaxquant.checkpoint._source import (
     read_json,
 )
 
+E8M0 = "float8_e8m0fnu"  # a power of two
 _DTYPES = {
     "BOOL": "bool",
     "F8_E4M3": FP8,
+    "F8_E8M0": E8M0,
     "BF16": "bfloat16",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -107,9 +109,9 @@ def _refuse_other_files(source: Source) -> None:
 def find_entries(source: Source) -> dict[str, Entry]:
     """Every tensor of the checkpoint. Only headers are read."""
     _refuse_other_files(source)
+    if not (source.find(INDEX) or source.find(SINGLE_FILE)):
+        source.fetch([INDEX, SINGLE_FILE])
     index = source.find(INDEX)
-    if index is None:
-        source.fetch([SINGLE_FILE])
     if single := source.find(SINGLE_FILE):
         if index and (others := _names_by_shard(index).keys() - {SINGLE_FILE}):
             cause = f"lies beside {INDEX}, which names {min(others)}: remove the stale one"

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ SourceLike: TypeAlias = str | os.PathLike[str]
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+MODELOPT_CONFIG = "hf_quant_config.json"
 TEXT_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -95,30 +97,49 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Source:
-    """From the Hub, only small files come at first, so that a bad config costs no weights."""
+    """From the Hub, only small files come at first, so that a bad config costs no weights.
 
-    def __init__(self, source: SourceLike) -> None:
+    `hub_options` go to `snapshot_download`: `token`, `cache_dir` and the like.
+    """
+
+    def __init__(self, source: SourceLike, revision: str | None = None, **hub_options: Any) -> None:
+        if not isinstance(revision, str | None):
+            raise TypeError(f"revision must be a string or None, got {revision!r}")
         self.name = os.fspath(source)
-        self._folder = Path(os.path.expanduser(self.name))
-        self._on_hub = not (self.name and os.path.isdir(self._folder))
+        self.folder = Path(os.path.expanduser(self.name))
+        self._on_hub = not (self.name and os.path.isdir(self.folder))
+        self._hub_options = hub_options
+        self._maybe_uncached: set[str] = set()
         if self._on_hub:
-            if os.path.isfile(self._folder):
+            if os.path.isfile(self.folder):
                 raise CheckpointError(self.name, f"is a file: name the folder that holds {CONFIG}")
             if not (isinstance(source, str) and _MODEL_NAME.fullmatch(source)):
                 raise CheckpointError(self.name or "''", "no such folder")
-            self._folder = self._download([CONFIG, INDEX, *TEXT_FILES], revision=None)
+            self.folder = self._download_small_files(revision)
+        elif revision not in (None, "main"):
+            cause = f"is a folder, but revision {revision!r} is for a model on the Hub"
+            raise CheckpointError(self.name, cause)
         self.config_path = self.file(CONFIG)
         self.config = read_json(self.config_path)
 
     def fetch(self, names: Sequence[str]) -> None:
         """Downloads those of these files that exist, from the same commit as the config."""
         if self._on_hub and not all(map(self.find, names)):
-            self._download(names, revision=self._folder.name)
+            self._download(self.folder.name, allow_patterns=_patterns(names))
+
+    def fetch_all_but(self, patterns: Sequence[str]) -> None:
+        if self._on_hub:
+            self._download(self.folder.name, ignore_patterns=list(patterns))
 
     def find(self, name: str) -> Path | None:
-        path = self._folder / name
+        path = self.folder / name
         if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe might never end
             raise CheckpointError(path, "is not a regular file")
+        if name in self._maybe_uncached:
+            self._maybe_uncached.remove(name)
+            if not self._cached(self.folder.name, name):
+                cause = "is not in the local cache and cannot be fetched, so it is not used"
+                warnings.warn(f"{self.name}: {name} {cause}", stacklevel=2)
         return path if os.path.lexists(path) else None
 
     def file(self, name: str) -> Path:
@@ -130,15 +151,32 @@ class Source:
         path = self.find(name)
         return read_json(path) if path else {}
 
-    def _download(self, names: Sequence[str], revision: str | None) -> Path:
+    def _download_small_files(self, revision: str | None) -> Path:
+        patterns = _patterns([INDEX, MODELOPT_CONFIG, *TEXT_FILES])
+        try:
+            return self._download(revision, allow_patterns=patterns, tqdm_class=_quiet_bar())
+        except UnreachableError:
+            # transformers caches only the files that it has read, and we may need no others.
+            if folder := self._cached(revision, CONFIG):
+                self._maybe_uncached = set(TEXT_FILES)
+                return folder
+            raise
+
+    def _cached(self, revision: str | None, name: str) -> Path | None:
+        """The snapshot's folder, unless the repository has this file and the cache lacks it."""
+        try:
+            return self._download(revision, allow_patterns=_patterns([name]), local_files_only=True)
+        except UnreachableError:
+            return None
+
+    def _download(self, revision: str | None, **options: Any) -> Path:
         hub = require("huggingface_hub", "models")
         errors = require("huggingface_hub.errors", "models")
-        patterns = [glob.escape(name) for name in names]
-        bars = {} if revision else {"tqdm_class": _quiet_bar()}
         try:
-            return Path(
-                hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns, **bars)
-            )
+            options = self._hub_options | options
+            return Path(hub.snapshot_download(self.name, revision=revision, **options))
+        except errors.RevisionNotFoundError as error:
+            raise CheckpointError(self.name, f"has no revision {revision!r}") from error
         except errors.GatedRepoError as error:
             cause = "the model is gated: accept its licence on the Hub, and run hf auth login"
             raise CheckpointError(self.name, cause) from error
@@ -149,6 +187,11 @@ class Source:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             cause = f"is not a folder, and cannot be fetched from the Hugging Face Hub ({reason})"
             raise UnreachableError(self.name, cause) from error
+
+
+def _patterns(names: Sequence[str]) -> list[str]:
+    """With the config, which is always there: the Hub's client complains if nothing matches."""
+    return [glob.escape(name) for name in (CONFIG, *names)]
 
 
 def _quiet_bar() -> type:

@@ -9,37 +9,21 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxquant._basics.extras import require
-from jaxquant._basics.types import Array
-from jaxquant.checkpoint._source import INDEX, SINGLE_FILE, CheckpointError
+from jaxquant._basics.groups import PER_ROW, PER_TENSOR
+from jaxquant._basics.types import Array, dtype_name
+from jaxquant.checkpoint._codes import Codes
+from jaxquant.checkpoint._compressed_tensors import inexpressible, quantization_config
+from jaxquant.checkpoint._rules import Scheme
+from jaxquant.checkpoint._schemes import without_quantization
+from jaxquant.checkpoint._source import CONFIG, INDEX, SINGLE_FILE, CheckpointError
 
 SHARD_BYTES = 2 * 10**9
 
 
-def quantization_config(scheme: str) -> dict[str, Any]:
-    """For a model whose linear layers, apart from the head, follow `scheme`."""
-    kind = "int" if scheme == "int8" else "float"
-    codes = {"num_bits": 8, "type": kind, "symmetric": True}
-    weights: dict[str, Any] = {"strategy": "channel"}
-    inputs: dict[str, Any] = {"strategy": "token"}
-    if scheme == "fp8-block":
-        weights = {"strategy": "block", "block_structure": [128, 128]}
-        inputs = {"strategy": "group", "group_size": 128}
-    group = {
-        "targets": ["Linear"],
-        "weights": {**codes, **weights, "dynamic": False},
-        "input_activations": {**codes, **inputs, "dynamic": True},
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": f"{kind}-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": ["lm_head"],
-    }
-
-
-def write_json(path: Path, document: dict[str, Any]) -> None:
+def _write_json(path: Path, document: dict[str, Any]) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
@@ -66,7 +50,7 @@ def new_folder(name: str) -> Iterator[Path]:
         if out.exists():
             shutil.copymode(out, draft)
         yield draft
-        for path in (*draft.iterdir(), draft):
+        for path in (*draft.rglob("*"), draft):
             _flush_to_disk(path)
         draft.rename(out)  # fails if files have appeared there since
     except OSError as error:
@@ -86,14 +70,14 @@ def _save(tensors: dict[str, Array], path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors keeps it from other users
 
 
-def write_shards(folder: Path, layers: Iterable[dict[str, Array]]) -> int:
+def _write_shards(folder: Path, layers: Iterable[dict[str, Array]]) -> int:
     """Holds one shard's NumPy arrays at a time, and splits no layer. Returns the bytes written."""
     shards: list[list[str]] = []
     pending: dict[str, Array] = {}
     total = 0
 
     def flush() -> None:
-        _save(pending, folder / str(len(shards)))
+        _save(pending, folder / f".shard-{len(shards)}")
         shards.append(list(pending))
         pending.clear()
 
@@ -101,17 +85,79 @@ def write_shards(folder: Path, layers: Iterable[dict[str, Array]]) -> int:
         size = sum(array.nbytes for array in layer.values())
         if pending and size + sum(array.nbytes for array in pending.values()) > SHARD_BYTES:
             flush()
-        pending |= layer
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        pending |= {name: np.asarray(array, order="C") for name, array in layer.items()}
         total += size
     flush()
 
     if len(shards) == 1:
-        (folder / "0").rename(folder / SINGLE_FILE)
+        (folder / ".shard-0").rename(folder / SINGLE_FILE)
         return total
     weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         shard = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
-        (folder / str(index)).rename(folder / shard)
+        (folder / f".shard-{index}").rename(folder / shard)
         weight_map |= dict.fromkeys(names, shard)
-    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     return total
+
+
+def _scheme_of(name: str, codes: Codes) -> Scheme:
+    if codes.values.ndim != 2 or not name.endswith(".weight"):
+        raise CheckpointError(name, "is in 8 bits, but is not the matrix of a linear layer")
+    keywords: Any = codes.keywords
+    static = keywords.get("scale") is not None
+    scheme = Scheme(
+        dtype_name(codes.values.dtype),
+        codes.group,
+        PER_TENSOR if static else keywords.get("group") or PER_ROW,
+        static,
+        keywords.get("symmetric", True) and keywords.get("zero_point") is None,
+        keywords.get("amax_limit"),
+        bool(keywords.get("power_of_two")),
+    )
+    if feature := inexpressible(scheme):
+        raise CheckpointError(name, f"has {feature}, which compressed-tensors cannot store")
+    return scheme
+
+
+def _layer_tensors(layer: str, codes: Codes) -> dict[str, Array]:
+    scale = codes.scale.reshape(1) if codes.group == PER_TENSOR else codes.scale
+    tensors = {f"{layer}.weight": codes.values, f"{layer}.weight_scale": scale}
+    if (input_scale := codes.keywords.get("scale")) is not None:
+        tensors[f"{layer}.input_scale"] = np.asarray(input_scale, np.float32).reshape(1)
+    if (zero_point := codes.keywords.get("zero_point")) is not None:
+        if not -128 <= (number := np.asarray(zero_point).item()) <= 127:
+            raise CheckpointError(layer, f"has the zero point {number}, which int8 cannot hold")
+        tensors[f"{layer}.input_zero_point"] = np.array([number], np.int8)
+    return tensors
+
+
+def write_checkpoint(
+    folder: Path,
+    config: dict[str, Any],
+    tensors: Iterable[tuple[str, Array | Codes]],
+    ignore: list[str],
+) -> int:
+    """Writes the weights and the config into a `new_folder`, and returns the weights' bytes.
+
+    `ignore` names the linear layers that are in float.
+    """
+    layers: dict[Scheme, list[str]] = {}
+
+    def stored() -> Iterator[dict[str, Array]]:
+        for name, tensor in tensors:
+            if isinstance(tensor, Codes):
+                layer = name.removesuffix(".weight")
+                layers.setdefault(_scheme_of(name, tensor), []).append(layer)
+                yield _layer_tensors(layer, tensor)
+            else:
+                yield {name: tensor}
+
+    size = _write_shards(folder, stored())
+    config = without_quantization(config)
+    if layers:
+        config["quantization_config"] = quantization_config(layers, ignore)
+    # Last, so that the draft left by a power cut is no checkpoint to any reader.
+    _write_json(folder / CONFIG, config)
+    return size

@@ -157,9 +157,9 @@ def test_transformers_runs_what_convert_writes(scheme, run, tmp_path):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_convert_leaves_nothing(number, status, tokenizer, monkeypatch, tmp_path):
     def layers(reader, scheme):
-        yield from ({name: np.zeros(9)} for name in "abc")
+        yield from ((name, np.zeros(9)) for name in "abc")
         (draft,) = tmp_path.glob("new/.out.partial-*")
-        assert (draft / "1").exists()
+        assert (draft / ".shard-1").exists()
         assert not (draft / "config.json").exists()
         signal.raise_signal(number)
 

@@ -72,7 +72,6 @@ def test_a_byte_order_mark_and_crlf_change_nothing(encoding, tmp_path):
     [
         ("quant_method", "gptq", 'quant_method "gptq"'),
         ("format", "pack-quantized", "pack-quantized"),
-        ("kv_cache_scheme", {"num_bits": 8}, "KV cache"),
         ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparsity_config"),
         ("transform_config", {"config_groups": {"u": {}}}, "transforms"),
         ("ignore", ["re:("], "bad pattern"),
@@ -98,7 +97,7 @@ def test_a_feature_that_we_lack_is_named(place, value, cause, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"weight_block_size": [64, 64]}, {"fmt": "e5m2"}, {"scale_fmt": "ue8m0"}]
+    "fields", [{"weight_block_size": [64, 64]}, {"fmt": "e5m2"}, {"expert_dtype": "fp4"}]
 )
 def test_other_kinds_of_fp8_are_named(fields, tmp_path):
     config = {"quantization_config": {"quant_method": "fp8", **fields}}
@@ -118,11 +117,11 @@ def test_other_kinds_of_fp8_are_named(fields, tmp_path):
         ("fp8-static", "input_scale", np.float32([np.nan]), "NaN"),
         ("fp8-static", "input_scale", np.float32([0]), "is 0, but must be positive"),
         ("fp8-static", "input_scale", np.float32([-1]), "is -1, but must be positive"),
-        ("fp8-block", "gate_up_proj", np.ones((2, 8, 8), oracle.FP8), "fused experts"),
-        ("fp8-block", "gate_up_proj_scale_inv", np.ones((2, 1, 1), np.float32), "fused experts"),
+        ("fp8-block", "gate_up_proj", np.ones((2, 8, 8), oracle.FP8), "with a scale"),
+        ("fp8-block", "gate_up_proj_scale_inv", np.ones((2, 1, 1), np.float32), "has no use"),
         ("int8", "weight_zero_point", np.ones((128, 1), np.int8), "is not zero"),
         ("int8", "input_scale", np.float32([1]), "has no use"),
-        ("int8", "k_scale", np.float32([1]), "KV cache"),
+        ("int8", "output_scale", np.float32([1]), "quantised outputs"),
         ("int8", "weight", np.ones((128, 128), np.float32), "config.json says int8"),
         ("int8", "weight", np.ones((128, 128), oracle.FP8), "config.json says int8"),
         ("float", "weight", np.ones((128, 128), np.int8), "not quantised"),

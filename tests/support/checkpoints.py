@@ -243,7 +243,8 @@ def add_tokenizer(folder, template=TEMPLATE):
         single="<s> $A", special_tokens=[("<s>", 256)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
+    start = {"__type": "AddedToken", "content": "<s>"}
+    settings = {"bos_token": start, "eos_token": "</s>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
     return tokenizer
 
