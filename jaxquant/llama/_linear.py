@@ -13,6 +13,8 @@ import jaxquant as jq
 from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, Group
 from jaxquant._basics.types import CODES, Array, dtype_name
 
+_DYNAMIC = "group", "symmetric", "amax_limit", "power_of_two"
+
 
 def add_rms_norm(x: Array, residual: Array, weight: Array, eps: float) -> tuple[Array, Array]:
     total = x + residual
@@ -32,6 +34,8 @@ class Linear:
     zero_point: Array | None = None
     group: Group = field(default=jq.PER_ROW, metadata={"static": True})
     symmetric: bool = field(default=True, metadata={"static": True})
+    amax_limit: float | None = field(default=None, metadata={"static": True})
+    power_of_two: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def quantized(cls, weight: Array, bias: Array | None, scheme: str) -> "Linear":
@@ -46,12 +50,18 @@ class Linear:
     def _keywords(self) -> dict[str, Any]:
         if self.scale is not None:
             return {"scale": self.scale, "zero_point": self.zero_point}
-        return {"group": self.group, "symmetric": self.symmetric}
+        return {name: getattr(self, name) for name in _DYNAMIC}
+
+    @property
+    def input_kind(self) -> tuple[Any, ...]:
+        """All that decides the codes of the input, apart from a static scale and zero point."""
+        return self.weight.dtype, *(getattr(self, name) for name in _DYNAMIC)
 
     def __call__(self, x: Array, out_dtype: Any = None) -> Array:
         # With no keywords, `linear` overlaps its quantiser with its product.
-        usual = self.is_float or (self.group != jq.PER_TENSOR and self.symmetric)
-        keywords = {} if usual else self._keywords
+        plain = self.scale is None and self.amax_limit is None and not self.power_of_two
+        usual = plain and self.group != jq.PER_TENSOR and self.symmetric
+        keywords = {} if self.is_float or usual else self._keywords
         return jq.linear(x, self.weight, self.bias, out_dtype=out_dtype, **keywords)
 
     def of_norm(self, x: Array, residual: Array, norm: Array, eps: float) -> tuple[Array, Array]:
@@ -79,7 +89,7 @@ class Linear:
 
 def share_codes(parts: Sequence[Linear]) -> bool:
     """Whether they are all 8-bit, and known to quantise their input alike."""
-    kinds = {(part.weight.dtype, part.group, part.symmetric) for part in parts}
+    kinds = {part.input_kind for part in parts}
     dynamic = all(part.scale is None for part in parts)
     return not parts[0].is_float and len(kinds) == 1 and (dynamic or len(parts) == 1)
 
@@ -96,8 +106,7 @@ def gated_of_norm(
 
 def _can_follow(first: Linear, second: Linear) -> bool:
     same_input = (
-        (first.weight.dtype, first.group, first.symmetric)
-        == (second.weight.dtype, second.group, second.symmetric)
+        first.input_kind == second.input_kind
         and np.array_equal(first.scale, second.scale)  # type: ignore[arg-type]
         and np.array_equal(first.zero_point, second.zero_point)  # type: ignore[arg-type]
     )

@@ -51,6 +51,29 @@ def test_logits_are_those_of_the_unfused_unmerged_model(on, variant, tmp_path):
     assert_same_logits(on, logits, tiny)
 
 
+@pytest.mark.parametrize(
+    ("spec", "fields", "keywords"),
+    [
+        (
+            group("float", "channel", "token"),
+            {"quant_method": "fbgemm_fp8", "activation_scale_ub": 0.5},
+            {"amax_limit": 0.5},
+        ),
+        (
+            group("float", "block", "group"),
+            {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"},
+            {"power_of_two": True},
+        ),
+    ],
+    ids=["fbgemm", "ue8m0"],
+)
+def test_every_layer_quantises_its_input_as_the_config_says(on, spec, fields, keywords, tmp_path):
+    tiny = tiny_llama(quantization_config=fields).quantize("_proj", spec)
+    for _, _, own in tiny.layers.values():
+        own.update(keywords)
+    assert_same_logits(on, on.get(llama.load(tiny.save(tmp_path))(TOKENS)), tiny)
+
+
 def test_a_scheme_quantises_a_float_checkpoint(on, tmp_path):
     model = llama.load(tiny_llama().save(tmp_path), "fp8-block")
     assert_same_logits(on, on.get(model(TOKENS)), VARIANTS["fp8-block"]())
