@@ -16,7 +16,6 @@ from jaxquant.llama._config import Config
 from jaxquant.llama._fused_step import fused_step
 
 from support import data
-from support.checkpoints import log_softmax
 from support.checks import relative_error
 
 pytestmark = pytest.mark.only("jax")
@@ -38,7 +37,8 @@ def exact_step(heads, keys, values, angles, position, norms, window):
     seen = slice(max(position + 1 - (window or position + 1), 0), position)
     keys = np.concatenate([keys[:, seen], k], axis=1)
     values = np.concatenate([values[:, seen], v.reshape(k.shape)], axis=1)
-    weights = np.exp(log_softmax(q @ keys.swapaxes(1, 2) / head_dim**0.5))
+    weights = np.exp(q @ keys.swapaxes(1, 2) / head_dim**0.5, dtype="float64")
+    weights /= weights.sum(-1, keepdims=True)
     return (weights @ values).reshape(batch, 1, -1), keys[:, -1], values[:, -1]
 
 
