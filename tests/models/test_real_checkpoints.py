@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -13,7 +15,6 @@ from jaxquant import _cli, checkpoint, llama
 from jaxquant.checkpoint._source import Source, UnreachableError
 from jaxquant.llama._greedy import greedy
 
-from support.architectures import run_llm_compressor
 from support.checkpoints import log_softmax, mean_kl
 from support.checks import assert_same_bits
 
@@ -35,7 +36,8 @@ def folders(request, tmp_path_factory):
     except UnreachableError as error:
         give_up(str(error))
     floats, out = source.config_path.parent, tmp_path_factory.mktemp("llm-compressor")
-    run_llm_compressor([(floats, out / scheme, scheme) for scheme in SCHEMES], out)
+    script = TESTS / "support" / "llm_compressor.py"
+    subprocess.run([sys.executable, "-P", script, floats, out, *SCHEMES], cwd=out, check=True)
     return {"float": floats, **{scheme: out / scheme for scheme in SCHEMES}}
 
 
