@@ -1,40 +1,67 @@
-"""What `quantize_model` does alike in Flax and in torch."""
+"""What `quantize_params`, and `quantize_model` in Flax and in torch, do alike."""
 
 import fnmatch
 import inspect
 import itertools
+import math
 import re
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import jax
 
 SKIPPED = "it matches skip"
 ALREADY = "it is already quantised"
 
 
+@jax.tree_util.register_static  # so that a conversion can return it from `jit` or `eval_shape`
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Report:
-    """What `quantize_model` did. Print it.
+    """What a conversion did. Print it.
 
     Attributes:
-        converted: the paths of the layers that now hold 8-bit weights.
-        left: for each other layer with a matrix of weights, why it was left as it was.
+        share: of all the parameters that have two or more axes, the fraction that is in 8 bits.
+        converted: the paths of the layers, or of the leaves, that now hold 8-bit weights.
+        left: for each other one with a matrix of weights, why it was left as it was.
         bytes_before: the size of the converted layers' weights, as floats.
         bytes_after: their size now, with their scales.
     """
 
     scheme: str
     converted: tuple[str, ...]
-    left: dict[str, str]
+    left: dict[str, str] = field(hash=False)
     bytes_before: int
     bytes_after: int
+    share: float = math.nan  # pickles of version 0.1 have none
 
     def __repr__(self) -> str:
         sizes = f"{self.bytes_before / 1e6:.2f} MB to {self.bytes_after / 1e6:.2f} MB"
-        lines = [f"Converted to {self.scheme}: {len(self.converted)}, from {sizes}"]
+        lines = [] if math.isnan(self.share) else [f"Share in 8 bits: {_percent(self.share)}"]
+        lines += [f"Converted to {self.scheme}: {len(self.converted)}, from {sizes}"]
         lines += _folded(dict.fromkeys(self.converted, ""))
         lines += [f"Left: {len(self.left)}", *_folded(self.left)]
         return "\n".join(lines)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.2%}" if share < 0.01 else f"{share:.1%}"
+
+
+def warn_if_mostly_float(report: Report, remedy: str) -> None:
+    """For `quantize_model` to call. `remedy` names the option that would convert more."""
+    if report.share < 0.5:
+        warnings.warn(
+            f"quantize_model has only {_percent(report.share)} of this model's weights in 8 bits, "
+            f"and its report says why. {remedy}",
+            stacklevel=3,
+        )
+
+
+def class_name(layer: object) -> str:
+    """With its module, since many libraries have a `Linear` or an `Einsum` of their own."""
+    return f"{type(layer).__module__}.{type(layer).__qualname__}"
 
 
 def _folded(reasons: dict[str, str]) -> list[str]:

@@ -50,7 +50,7 @@ def _base_class(layer: Any) -> Any:
 
 def _reason_to_leave(layer: Any) -> str | None:
     if (base := _base_class(layer)) is None:
-        return f"{type(layer).__name__} is not a Linear, LinearGeneral or Einsum"
+        return f"{conversion.class_name(layer)} is not an nnx.Linear, LinearGeneral or Einsum"
     if isinstance(layer.kernel, QuantizedKernel):
         return conversion.ALREADY
     if not isinstance(layer.kernel, nnx.Variable) or not hasattr(layer.kernel.get_value(), "dtype"):
@@ -78,7 +78,7 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
     modules = {path: node for path, node in nodes.items() if isinstance(node, nnx.Pytree)}
     skipped = conversion.skipped_paths(skip, modules)
     rewritten = {
-        id(node): f"{type(wrapper).__name__} rewrites its kernel"
+        id(node): f"{conversion.class_name(wrapper)} rewrites its kernel"
         for wrapper in modules.values()
         if isinstance(wrapper, nnx.WeightNorm | nnx.SpectralNorm)
         for _, node in _walk(wrapper)
@@ -103,6 +103,13 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
             left |= dict.fromkeys(chosen, "its kernel is tied to one that is used another way")
     conversion.leave_tied_layers(left, owners.values(), linear)
     return left
+
+
+def _share(model: nnx.Module) -> float:
+    nodes = {id(node): node for _, node in _walk(model)}.values()
+    coded = sum(node.size for node in nodes if isinstance(node, QuantizedKernel))
+    arrays = jax.tree.leaves([node for node in nodes if isinstance(node, nnx.Param)])
+    return coded / max(coded + sum(a.size for a in arrays if getattr(a, "ndim", 0) > 1), 1)
 
 
 def quantize_model(model: nnx.Module, scheme: str, *, skip: str | Iterable[str] = ()) -> Report:
@@ -137,5 +144,10 @@ def quantize_model(model: nnx.Module, scheme: str, *, skip: str | Iterable[str] 
             cls = conversion.quantized_class(type(layer), _CLASSES[_base_class(layer)])
             object.__setattr__(layer, "__class__", cls)
     return Report(
-        scheme=scheme, converted=tuple(layers), left=left, bytes_before=before, bytes_after=after
+        scheme=scheme,
+        converted=tuple(layers),
+        left=left,
+        bytes_before=before,
+        bytes_after=after,
+        share=_share(model),
     )

@@ -202,10 +202,10 @@ def test_what_cannot_be_converted_is_left_with_its_reason():
         "head: its weight is tied to embed.embedding",
         "alias: its weight is tied to blocks.0",
         "blocks.* (2 layers): it matches skip",
-        "embed: Embed is not a Linear",
+        "embed: flax.nnx.nn.linear.Embed is not an nnx.Linear",
         "own: it has its own __call__",
         "hooked: it has its own dot_general",
-        "normed.layer_instance: WeightNorm rewrites its kernel",
+        "normed.layer_instance: flax.nnx.nn.normalization.WeightNorm rewrites its kernel",
         "gain: 'bd,d->bd' is not a product of matrices",
         "reverse: its kernel is tied to one that is used another way",
     ):
