@@ -16,6 +16,9 @@ from jaxquant._api.ragged_dot import ragged_dot
 from jaxquant._api.weights import quantize_weight
 from jaxquant._basics.groups import PER_COLUMN, PER_ROW, PER_TENSOR
 from jaxquant._jax.kernels import export_checks
+from jaxquant._transform.function import quantize_fn
+from jaxquant._transform.params import quantize_params
+from jaxquant._transform.refresh import requantize
 
 __version__ = "0.1.0"
 
@@ -34,9 +37,12 @@ __all__ = [
     "moe",
     "pack",
     "quantize",
+    "quantize_fn",
+    "quantize_params",
     "quantize_weight",
     "ragged_dot",
     "ragged_linear",
+    "requantize",
     "rms_norm_quantize",
     "scaled_matmul",
     "silu_mul_quantize",

@@ -12,6 +12,7 @@ from jaxquant.flax._layers import (  # noqa: E402
     QuantizedLinearGeneral,
 )
 from jaxquant.flax._models import quantize_model  # noqa: E402
+from jaxquant.flax._refresh import requantize  # noqa: E402
 
 __all__ = [
     "QuantizedEinsum",
@@ -21,4 +22,5 @@ __all__ = [
     "QuantizedVariable",
     "Report",
     "quantize_model",
+    "requantize",
 ]

@@ -16,23 +16,10 @@ from jaxquant._api.weights import SCHEMES
 from jaxquant._basics.groups import BLOCK
 from jaxquant._basics.types import Array, Shape
 from jaxquant._jax.flatten import Flattening, shard_batch_alike, shard_like
+from jaxquant._transform.layouts import Layout
+from jaxquant._transform.weight import STATE_KEYS, Form, QuantizedWeight
 from jaxquant.flax._stacks import possible_stack_axes
-
-# The keys in a saved state. Each scheme has its own pair, so it cannot load another's state.
-_STATE_KEYS = {
-    "int8": ("int8", "channel_scale"),
-    "fp8": ("fp8", "channel_scale"),
-    "fp8-block": ("fp8", "block_scale"),
-}
-_ARRAY_ATTRIBUTES = {name for name in dir(jax.Array) if not name.startswith("_")}
-# The ways in which an `nnx.Variable` is written to.
-_VALUE_ATTRIBUTES = "value", "raw_value", "quantized"
-_SETTERS = "set_value", "set_raw_value", "copy_from", "update_from_state", "replace"
-
-READ_ONLY_MESSAGE = (
-    "a quantised kernel cannot be assigned to, as it holds 8-bit codes and scales. Set the kernel "
-    "of a float layer and then call quantize_model, or name this layer in quantize_model's skip"
-)
+from jaxquant.flax._stand_in import StandIn
 
 
 class QuantizedVariable(nnx.Variable[Any]):
@@ -104,7 +91,16 @@ def _select_axes(sharding: Any, axes: Sequence[int | None]) -> Any:
     return jax.P(*names) if isinstance(sharding, jax.P) else tuple(names)
 
 
-class QuantizedKernel(nnx.Module):
+def variable_like(floats: nnx.Variable[Any], array: Array, axes: Sequence[int | None]) -> Any:
+    """Holds codes or scales, whose axes are these of `floats`, with its metadata."""
+    # Hooks such as `on_get_value` expect floats.
+    metadata = {k: v for k, v in floats.get_metadata().items() if not k.endswith("_value")}
+    if metadata.get("out_sharding"):
+        metadata["out_sharding"] = _select_axes(metadata["out_sharding"], axes)
+    return QuantizedVariable.from_metadata(array, metadata)
+
+
+class QuantizedKernel(StandIn):
     """The `kernel` of a quantised layer. `quantize_model` and the layers make these.
 
     It can be read as the float kernel's variable could, as in `kernel[...]`, `kernel.T` or
@@ -135,29 +131,8 @@ class QuantizedKernel(nnx.Module):
                 floats, scheme, axes
             )
 
-        for name, array, layout in zip(_STATE_KEYS[scheme], arrays, layouts, strict=True):
-            # Hooks such as `on_get_value` expect floats, and have already been applied.
-            metadata = {k: v for k, v in kernel.get_metadata().items() if not k.endswith("_value")}
-            if metadata.get("out_sharding"):
-                metadata["out_sharding"] = _select_axes(metadata["out_sharding"], layout)
-            setattr(self, name, QuantizedVariable.from_metadata(array, metadata))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _VALUE_ATTRIBUTES:
-            raise AttributeError(READ_ONLY_MESSAGE)
-        # `nnx.update` would silently add another scheme's variables beside this one's.
-        own = _STATE_KEYS.get(vars(self).get("scheme", ""))
-        if own and name not in own and any(name in names for names in _STATE_KEYS.values()):
-            raise ValueError(
-                f"the state has kernel/{name}, but a kernel in {self.scheme} holds "
-                f"{' and '.join(own)}. The model may be partly updated: build it again, with the "
-                "state's scheme"
-            )
-        super().__setattr__(name, value)
-
-    def _arrays(self) -> tuple[Array, Array]:
-        codes, scale = (getattr(self, name)[...] for name in _STATE_KEYS[self.scheme])
-        return codes, scale
+        for name, array, layout in zip(STATE_KEYS[scheme], arrays, layouts, strict=True):
+            setattr(self, name, variable_like(kernel, array, layout))
 
     def _check_layout(self, shape: Shape) -> None:
         """After `nnx.vmap` or `shard_map`, the codes may not line up with their scales."""
@@ -207,49 +182,13 @@ class QuantizedKernel(nnx.Module):
     def _in_float_layout(self, array: Array) -> Array:
         return array.transpose(np.argsort(self._axes.order(array.ndim)).tolist())
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def get_value(self) -> Array:
-        return self.value
-
-    def __getitem__(self, index: Any) -> Array:
-        return self.value[index]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError(READ_ONLY_MESSAGE)
-
-    def __jax_array__(self) -> Array:
-        return self.value
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.value, dtype)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _SETTERS:
-            raise AttributeError(READ_ONLY_MESSAGE)
-        if name not in _ARRAY_ATTRIBUTES:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.value, name)
-
-
-def _forward_operator(name: str) -> None:
-    def operator(kernel: QuantizedKernel, *other: Any) -> Array:
-        return getattr(kernel.value, name)(*other)
-
-    setattr(QuantizedKernel, name, operator)
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
-    _forward_operator(f"__{_name}__")
-    _forward_operator(f"__r{_name}__")
-_forward_operator("__neg__")
-_forward_operator("__abs__")
+    def _weight(self) -> QuantizedWeight:
+        codes, scale = self._arrays()
+        self._check_layout(codes.shape)
+        layout = Layout(self.scheme, codes.shape, len(self._axes.out), len(self._axes.contract))
+        axes = tuple((axis,) for axis in np.argsort(self._axes.order(codes.ndim)).tolist())
+        form = Form(layout, axes, self.dtype.name)
+        return QuantizedWeight(form, codes, scale.reshape(layout.scale_shape))
 
 
 def multiply(

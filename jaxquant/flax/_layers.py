@@ -9,8 +9,9 @@ from flax import nnx
 from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import Array
 from jaxquant._jax.flatten import explicit_mesh, shard_like_floats
-from jaxquant.flax._kernel import READ_ONLY_MESSAGE, KernelAxes, QuantizedKernel, multiply
+from jaxquant.flax._kernel import KernelAxes, QuantizedKernel, multiply
 from jaxquant.flax._overrides import check_no_override
+from jaxquant.flax._stand_in import READ_ONLY_MESSAGE
 
 
 class _Equation(NamedTuple):

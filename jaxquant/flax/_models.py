@@ -1,6 +1,6 @@
 """Quantises the linear layers of a Flax NNX model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import FLOATS, dtype_name
 from jaxquant._models import conversion
 from jaxquant._models.conversion import Report
+from jaxquant.flax._example import quantize_by_example
+from jaxquant.flax._graph import share_in_8_bits, walk
 from jaxquant.flax._kernel import QuantizedKernel
 from jaxquant.flax._layers import (
     QuantizedEinsum,
@@ -20,28 +22,13 @@ from jaxquant.flax._layers import (
 )
 from jaxquant.flax._overrides import find_override
 from jaxquant.flax._stacks import stacks_to_leave
+from jaxquant.flax._stand_in import StandIn
 
 _CLASSES = {
     nnx.Linear: QuantizedLinear,
     nnx.LinearGeneral: QuantizedLinearGeneral,
     nnx.Einsum: QuantizedEinsum,
 }
-
-
-def _walk(node: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every module and variable, at each of its paths: Flax's own walk visits a shared one once."""
-    if id(node) in above:
-        return
-    children: Iterable[tuple[Any, Any]] = ()
-    if isinstance(node, nnx.Variable):
-        yield path, node
-    elif isinstance(node, nnx.Pytree):
-        yield path, node
-        children = vars(node).items()
-    elif isinstance(node, dict | list | tuple):
-        children = node.items() if isinstance(node, dict) else enumerate(node)
-    for key, child in children:
-        yield from _walk(child, f"{path}.{key}" if path else str(key), (*above, id(node)))
 
 
 def _base_class(layer: Any) -> Any:
@@ -51,7 +38,7 @@ def _base_class(layer: Any) -> Any:
 def _reason_to_leave(layer: Any) -> str | None:
     if (base := _base_class(layer)) is None:
         return f"{conversion.class_name(layer)} is not an nnx.Linear, LinearGeneral or Einsum"
-    if isinstance(layer.kernel, QuantizedKernel):
+    if isinstance(layer.kernel, StandIn):
         return conversion.ALREADY
     if not isinstance(layer.kernel, nnx.Variable) or not hasattr(layer.kernel.get_value(), "dtype"):
         return "its kernel is not a variable that holds an array"
@@ -81,7 +68,7 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
         id(node): f"{conversion.class_name(wrapper)} rewrites its kernel"
         for wrapper in modules.values()
         if isinstance(wrapper, nnx.WeightNorm | nnx.SpectralNorm)
-        for _, node in _walk(wrapper)
+        for _, node in walk(wrapper)
     }
     left = {}
     for path, module in modules.items():
@@ -105,25 +92,9 @@ def _layers_to_leave(nodes: dict[str, Any], skip: str | Iterable[str]) -> dict[s
     return left
 
 
-def _share(model: nnx.Module) -> float:
-    nodes = {id(node): node for _, node in _walk(model)}.values()
-    coded = sum(node.size for node in nodes if isinstance(node, QuantizedKernel))
-    arrays = jax.tree.leaves([node for node in nodes if isinstance(node, nnx.Param)])
-    return coded / max(coded + sum(a.size for a in arrays if getattr(a, "ndim", 0) > 1), 1)
-
-
-def quantize_model(model: nnx.Module, scheme: str, *, skip: str | Iterable[str] = ()) -> Report:
-    """Gives each `Linear`, `LinearGeneral` and `Einsum` of `model` an 8-bit kernel, in place.
-
-    Args:
-        scheme: `"int8"`, `"fp8"` or `"fp8-block"`.
-        skip: glob patterns over paths such as `blocks.0.mlp.up`. A match is left whole.
-    """
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}")
-    check_scheme(scheme)
-    left = _layers_to_leave(dict(_walk(model)), skip)
-    layers = {path: node for path, node in _walk(model) if _base_class(node) and path not in left}
+def _quantize_layers(model: nnx.Module, scheme: str, skip: str | Iterable[str]) -> Report:
+    left = _layers_to_leave(dict(walk(model)), skip)
+    layers = {path: node for path, node in walk(model) if _base_class(node) and path not in left}
 
     sharing: dict[int, dict[int, Any]] = {}
     for path, layer in layers.items():
@@ -149,5 +120,33 @@ def quantize_model(model: nnx.Module, scheme: str, *, skip: str | Iterable[str] 
         left=left,
         bytes_before=before,
         bytes_after=after,
-        share=_share(model),
+        share=share_in_8_bits(model),
     )
+
+
+def quantize_model(
+    model: nnx.Module,
+    scheme: str,
+    *,
+    skip: str | Iterable[str] = (),
+    example: tuple[Any, ...] | None = None,
+) -> Report:
+    """Takes the weights of `model` to 8 bits, in place.
+
+    Args:
+        scheme: `"int8"`, `"fp8"` or `"fp8-block"`.
+        skip: glob patterns over paths such as `blocks.0.mlp.up`. A match is left whole.
+        example: arguments to `model(...)`. The weights are then the variables that this call
+            multiplies, whatever holds them. Without it, they are the kernels of each `Linear`,
+            `LinearGeneral` and `Einsum`.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}")
+    check_scheme(scheme)
+    if example is not None:
+        return quantize_by_example(model, scheme, skip, example)
+    report = _quantize_layers(model, scheme, skip)
+    conversion.warn_if_mostly_float(
+        report, "With example=, a tuple of arguments to the model, it finds weights in any layer"
+    )
+    return report
