@@ -50,7 +50,7 @@ def split_axes(array: Array, pieces: Sequence[Shape]) -> Array:
 
 
 def arrange(array: Array, labels: Sequence[int], wanted: Sequence[int]) -> Array:
-    """Puts labelled axes in another order. A label that only one list has is of an axis of size 1."""
+    """Reorders labelled axes. A label that only one list has is of an axis of size 1."""
     array = jnp.squeeze(array, [axis for axis, label in enumerate(labels) if label not in wanted])
     kept = [label for label in labels if label in wanted]
     array = jnp.transpose(array, [kept.index(label) for label in wanted if label in kept])

@@ -83,7 +83,7 @@ class Codes:
     dtype: str = dataclasses.field(metadata=_STATIC)  # of the floats that they stand for
     shards: Shape = dataclasses.field(metadata=_STATIC)  # along each axis, as far as is known
 
-    def holding(self, values: Array, scale: Array, shards: Shape, **counts: int) -> "Codes":
+    def holding(self, values: Array, scale: Array, shards: Shape, **counts: Any) -> "Codes":
         """With other arrays. `scale` is in the right order, but may have another shape."""
         layout = self.layout._replace(sizes=values.shape, **counts)
         if scale.shape != layout.scale_shape:

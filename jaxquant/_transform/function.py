@@ -9,7 +9,7 @@ import jax
 
 from jaxquant._transform import parts
 from jaxquant._transform.interpreter import evaluate
-from jaxquant._transform.program import Program, dotted, is_weight, trace
+from jaxquant._transform.program import Program, check_function, dotted, is_weight, trace
 from jaxquant._transform.selection import objection
 from jaxquant._transform.uses import WITH_PARAMETERS
 
@@ -34,7 +34,7 @@ def run(program: Program, name_of: Callable[[int], str]) -> Any:
             reasons.setdefault(leaf, reason)
         if use.other == WITH_PARAMETERS and inputs[leaf] is views[leaf]:
             inputs[leaf] = program.inputs[leaf].dequantize()  # the interpreter cannot tell these
-    for leaf, reason in reasons.items():
+    for leaf, reason in sorted(reasons.items()):
         warn_dequantized(name_of(program.places[leaf]), reason, stacklevel=3)
 
     results = evaluate(program.jaxpr, inputs)
@@ -47,15 +47,14 @@ def quantize_fn(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Their products run in 8 bits. Any other use of one gets dequantised values, and warns.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {type(fn).__name__}")
+    check_function(fn)
 
     @functools.wraps(fn, updated=())
     def quantized(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         program = trace(fn, params, args, kwargs)
         if not any(map(is_weight, program.inputs)):
             warnings.warn(
-                "params holds no 8-bit weight, so fn runs in float: pass what quantize_params gives",
+                "params holds no 8-bit weight, so fn runs in float: call quantize_params first",
                 stacklevel=2,
             )
 

@@ -21,7 +21,7 @@ def _labelled(x: Array, view: View, product: Product) -> tuple[Array, list[int]]
     """Splits the axes of `x` as the weight's are. Each has its label, or else a negative one."""
     partners = dict(zip(product.x_contract, product.w_contract, strict=True))
     partners |= zip(product.x_batch, product.w_batch, strict=False)
-    pieces, labels = [], []
+    pieces, labels = [], list[int]()
     for axis, size in enumerate(x.shape):
         if axis in partners:
             digits = [digit for digit in view.axes[partners[axis]] if digit.size > 1]

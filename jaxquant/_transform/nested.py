@@ -1,4 +1,4 @@
-"""Builds each primitive that holds a jaxpr again, by its public function, around the interpreter."""
+"""Rebuilds each primitive that holds a jaxpr, by its public function, around the interpreter."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
 def bind(eqn: Any, arrays: Sequence[Array]) -> Sequence[Array]:
     """Runs an equation as it stands."""
     results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]  # type: ignore[no-any-return]
+    return results if eqn.primitive.multiple_results else [results]
 
 
 class Call:
@@ -113,13 +113,15 @@ def _custom_derivative(call: Call) -> list[Any]:
 
     @jax.custom_jvp
     def function(*arrays: Array) -> list[Any]:
-        return call.arrays_of(calls.body_of(eqn), structure.unflatten(arrays))
+        return call.arrays_of(calls.body_of(eqn), jax.tree.unflatten(structure, arrays))
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
         def with_floats(moved: dict[int, Array]) -> list[Array]:
-            arrays = structure.unflatten(moved.get(*pair) for pair in enumerate(primals))
+            arrays = jax.tree.unflatten(
+                structure, [moved.get(*pair) for pair in enumerate(primals)]
+            )
             return list(bind(eqn, parts.as_arrays(arrays, eqn.invars)))
 
         return function(*primals), jax.jvp(

@@ -11,7 +11,7 @@ from jaxquant._api.weights import check_scheme
 from jaxquant._models import conversion
 from jaxquant._models.conversion import Report
 from jaxquant._transform.encode import encode
-from jaxquant._transform.program import Program, dotted, is_array, is_weight, trace
+from jaxquant._transform.program import Program, check_function, dotted, is_array, is_weight, trace
 from jaxquant._transform.selection import select_weights
 from jaxquant._transform.weight import Form
 
@@ -29,7 +29,7 @@ def _size_in_8_bits(form: Form) -> int:
 
 
 def plan(program: Program, scheme: str, paths: Sequence[str], floats: dict[str, str]) -> Plan:
-    """What to convert. `paths` are of the leaves of `params`, and `floats` says why some must stay."""
+    """What to convert. `paths` are of the parameters' leaves. `floats` says why some must stay."""
     avals = program.jaxpr.in_avals
     names = {leaf: paths[program.places[leaf]] for leaf in range(program.parameters)}
     already = [leaf for leaf in names if is_weight(program.inputs[leaf])]
@@ -73,12 +73,13 @@ def quantize_params(
 ) -> tuple[Any, Report]:
     """Quantises the leaves of `params` that `fn(params, *args)` multiplies with activations.
 
-    `fn` is traced once, on shapes alone. Returns the parameters for `quantize_fn(fn)`, and a report.
+    `fn` is traced once, on shapes alone. Returns the parameters for `quantize_fn(fn)` and a report.
 
     Args:
         scheme: `"int8"`, `"fp8"` or `"fp8-block"`.
         skip: glob patterns over dotted paths such as `blocks.0.mlp.up`. A match is left whole.
     """
+    check_function(fn)
     check_scheme(scheme)
     pairs, structure = jax.tree.flatten_with_path(params, is_weight)
     paths, leaves = [dotted(path) for path, _ in pairs], [leaf for _, leaf in pairs]
@@ -87,6 +88,9 @@ def quantize_params(
     floats = dict.fromkeys(_lora_paths(params), LORA)
     floats |= dict.fromkeys(conversion.skipped_paths(skip, paths), conversion.SKIPPED)
     forms, report = plan(trace(fn, params, args, {}), scheme, paths, floats)
-    for place, form in forms.items():
-        leaves[place] = encode(form, leaves[place])
-    return structure.unflatten(leaves), report
+    for place, leaf in enumerate(leaves):
+        if place in forms:
+            leaves[place] = encode(forms[place], leaf)
+        elif isinstance(leaf, jax.Array):  # so that either tree can be donated without the other
+            leaves[place] = leaf.copy()
+    return jax.tree.unflatten(structure, leaves), report

@@ -81,10 +81,10 @@ def as_arrays(values: Sequence[Any], atoms: Sequence[Any]) -> list[Array]:
 
 
 class Selection(NamedTuple):
-    """`weight` is `[*mapped, N, K]`, or a stack of those from which `index` picks."""
+    """`weight` is `[*mapped, N, K]`, or a stack of those from which `layer` picks."""
 
     weight: Quantized
-    index: Array | int | None
+    layer: Array | int | None
     how: Matrices  # how N and K were flattened
 
 
@@ -124,7 +124,7 @@ def select(view: View, mapped: list[int]) -> Selection:
         part_layout = layout._replace(sizes=layout.sizes[: layout.stack] + sizes)
         how = Matrices(part_layout, how.n._replace(sizes=part_layout.parts()[1]), how.k)
 
-    index = steps[0][0] if steps else None
+    index: Any = steps[0][0] if steps else None
     for start, count in steps[1:]:
         index = index * count + start
     leading = (math.prod(count for _, count in steps),) if steps else ()

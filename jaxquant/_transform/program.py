@@ -60,19 +60,22 @@ class Program(NamedTuple):
         return walker, returned
 
 
-def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Program:
+def check_function(fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
+
+
+def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Program:
     leaves, structure = jax.tree.flatten((params, args, kwargs), is_weight)
     places = [place for place, leaf in enumerate(leaves) if is_array(leaf) or is_weight(leaf)]
     builders = []
 
     def flat(*arrays: Any) -> list[Any]:
-        params, args, kwargs = structure.unflatten(_filled(leaves, places, arrays))
+        params, args, kwargs = jax.tree.unflatten(structure, _filled(leaves, places, arrays))
         results, tree = jax.tree.flatten(fn(params, *args, **kwargs))
         traced = [place for place, result in enumerate(results) if isinstance(result, jax.Array)]
         fill = functools.partial(_filled, _filled(results, traced, [None] * len(traced)), traced)
-        builders.append(lambda arrays: tree.unflatten(fill(arrays)))
+        builders.append(lambda arrays: jax.tree.unflatten(tree, fill(arrays)))
         return [results[place] for place in traced]
 
     flat.__name__ = getattr(fn, "__name__", type(fn).__name__)  # for JAX's error messages
@@ -80,5 +83,5 @@ def trace(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Progra
     jaxpr = jax.make_jaxpr(flat)(
         *(leaf.as_floats() if is_weight(leaf) else leaf for leaf in inputs)
     )
-    count = structure.children()[0].num_leaves
+    count = len(jax.tree.leaves(params, is_weight))
     return Program(jaxpr, inputs, sum(place < count for place in places), places, builders[0])

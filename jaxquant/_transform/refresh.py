@@ -64,7 +64,7 @@ def in_place_of(old: Any, new: Array) -> Array:
         new = jnp.asarray(new, dtype)
     if not isinstance(old, jax.core.Tracer):
         is_placed = getattr(old, "committed", True) and getattr(old, "sharding", None) is not None
-        return jax.device_put(new, old.sharding) if is_placed else new
+        return jax.device_put(new, old.sharding if is_placed else None, may_alias=False)
     if (sharding := explicit_sharding(jax.typeof(old))) is not None:
         new = jax.sharding.reshard(new, sharding)
     # XLA drops this choice, but only after it has sharded the two alike. And `jit` reuses the
@@ -77,7 +77,7 @@ def refreshed(old: Any, new: Any) -> Any:
         counts = old.codes().shards if isinstance(new, jax.core.Tracer) else ()
         tables = jax.tree.leaves(encode(old.form, new, counts))
         olds, structure = jax.tree.flatten(old)
-        return structure.unflatten(map(in_place_of, olds, tables))
+        return jax.tree.unflatten(structure, map(in_place_of, olds, tables))
     return in_place_of(old, new) if is_array(old) else new
 
 
@@ -102,8 +102,10 @@ def requantize(qparams: Any, params: Any) -> Any:
     pairs = jax.tree.leaves_with_path(params, is_leaf, is_leaf_takes_path=True)
     news = {dotted(path) or "params": leaf for path, leaf in pairs}
     if len(news) < len(pairs):
-        raise ValueError("params has two leaves with one dotted path: rename a key with a dot in it")
+        raise ValueError(
+            "params has two leaves with one dotted path: rename a key with a dot in it"
+        )
     check_paths("params", dict(olds), news)
     for name, old in olds:
         check_leaf(name, old, news[name])
-    return structure.unflatten(refreshed(old, news[name]) for name, old in olds)
+    return jax.tree.unflatten(structure, [refreshed(old, news[name]) for name, old in olds])

@@ -34,7 +34,7 @@ def constrain(view: View, sharding: Any) -> View:
         return view
     codes: Codes = view.source
     specs = _specs(codes, changes, mesh)
-    place = jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint
+    place: Any = jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint
     values, scale = (
         place(array, sharding.update(spec=partition_spec(spec)))
         for array, spec in zip((codes.values, codes.scale), specs, strict=True)
@@ -65,7 +65,7 @@ class Crossing:
 
     def arrive(self, local: list[Array]) -> View:
         """The view of one device's shards."""
-        view: View = jax.tree.structure(self.view).unflatten(local)
+        view: View = jax.tree.unflatten(jax.tree.structure(self.view), local)
         codes = view.source.holding(*local[:2], (1,) * local[0].ndim)
         changes = {old: new._replace(extent=new.size) for old, new in self._changes.items()}
         return view.with_digits(changes).replace(source=codes)

@@ -19,7 +19,7 @@ _REARRANGEMENTS = {*view_rules.IDENTITIES, "broadcast_in_dim", "reshape", "squee
 
 
 class Flow(NamedTuple):
-    """What is known of one array. A view's source is a leaf's number, and a bit in a set of them."""
+    """What is known of one array. A view's source is a leaf's number; sets of those are bits."""
 
     view: View | None = None
     has_parameters: bool = False

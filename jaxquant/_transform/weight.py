@@ -33,7 +33,7 @@ def named_sharding(array: Any) -> jax.NamedSharding | None:
 
 def shard_counts(array: Any) -> Shape:
     if (sharding := named_sharding(array)) is None:
-        return (1,) * array.ndim
+        return (1,) * len(array.shape)
     return arrays.shard_counts(shards.axis_spec(sharding.spec, array.ndim), sharding.mesh)
 
 
@@ -210,7 +210,7 @@ def _static_from_json(text: bytes) -> tuple[Form, Hint]:
 jax.tree_util.register_pytree_with_keys(
     QuantizedWeight,
     _flatten_with_keys,
-    lambda static, children: QuantizedWeight(static[0], *children, hint=static[1]),
+    lambda static, children: QuantizedWeight(static[0], children[0], children[1], static[1]),
     _flatten,
 )
 jax.export.register_pytree_node_serialization(

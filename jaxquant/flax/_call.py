@@ -60,7 +60,7 @@ def trace_call(call: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> 
         filled = (
             next(remaining) if _graph.is_node(a) else b for a, b in zip(leaves, plain, strict=True)
         )
-        args, kwargs = structure.unflatten(filled)
+        args, kwargs = jax.tree.unflatten(structure, filled)
         result = call(copies[0], *args, **kwargs)
 
         after = _graph.flat_state(copies)

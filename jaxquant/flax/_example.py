@@ -57,7 +57,7 @@ def quantize_by_example(model: Any, scheme: str, skip: str | Iterable[str], exam
     forms, report = _plan(model, scheme, skip, example)
     holders = _graph.holders_in([model])
     if not hasattr(model, "_calls_in_8_bits"):
-        object.__setattr__(model, "__class__", class_in_8_bits(type(model)))
+        object.__setattr__(model, "__class__", class_in_8_bits(model.__class__))
     for path, form in forms.items():  # each float weight is freed before the next is quantised
         floats = _graph.node_at(model, path)
         _graph.replace(floats, QuantizedParam(floats, form, _graph.name_of(path)), holders)

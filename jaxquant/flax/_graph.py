@@ -12,9 +12,8 @@ from jaxquant.flax._stand_in import StandIn
 # The state of a run, which belongs to one copy of a model.
 RUNNING_STATE = nnx.RngState, nnx.Cache, nnx.Intermediate
 
-Holders = dict[
-    int, list[tuple[Any, Any]]
-]  # by a node's id, the modules and attributes that hold it
+# By a node's id, the modules and attributes that hold it.
+Holders = dict[int, list[tuple[Any, Any]]]
 
 
 def walk(node: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -52,7 +51,7 @@ def holders_in(roots: Iterable[Any]) -> Holders:
 def replace(old: Any, new: Any, holders: Holders) -> None:
     """Also where a module holds `old` inside a plain container."""
     for module, name in holders[id(old)]:
-        attributes = vars(module)
+        attributes: Any = vars(module)
         attributes[name] = jax.tree.map(
             lambda a: new if a is old else a, attributes[name], is_leaf=is_node
         )

@@ -41,7 +41,7 @@ def _refresh(weights: list[StandIn], floats: list[Any], news: list[Any]) -> list
         tables = jax.tree.leaves(refresh.refreshed(old._weight(), new))
         for table, like in zip(tables, old._arrays(), strict=True):
             results.append(refresh.in_place_of(like, table.reshape(like.shape)))
-    return results + jax.tree.map(refresh.refreshed, floats, news[len(weights) :])
+    return [*results, *map(refresh.refreshed, floats, news[len(weights) :])]
 
 
 @functools.cache

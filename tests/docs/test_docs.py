@@ -189,7 +189,14 @@ def check_expert_parallel_layer(lines):
     assert all(array.endswith(("[32,256]", "[4,256]")) for *_, array in sent)  # only tokens
 
 
+def check_rollout_refresh(lines):
+    first, last = (float(line.split()[-1]) for line in lines[-2:])
+    assert first < 0.1
+    assert last > 0.9
+
+
 CHECKS = {
+    "rollout_refresh": check_rollout_refresh,
     "linear_layer": check_linear_layer,
     "tensor_parallel_mlp": check_tensor_parallel_mlp,
     "expert_parallel_layer": check_expert_parallel_layer,

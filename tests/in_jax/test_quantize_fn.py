@@ -29,23 +29,40 @@ PRODUCTS = {
     "left": ((64, D), lambda w, x, i: w @ x[0].T),
     "vector": ((64, D), lambda w, x, i: w @ x[0, 0]),
     "heads": ((2, D, 32), lambda w, x, i: jnp.einsum("btd,ndh->nbht", x, w)),
-    "k reversed": ((2, 40, 64), lambda w, x, i: jnp.einsum("nfh,bthn->fbt", w, x.reshape(2, 3, 64, 2))),
+    "k reversed": (
+        (2, 40, 64),
+        lambda w, x, i: jnp.einsum("nfh,bthn->fbt", w, x.reshape(2, 3, 64, 2)),
+    ),
     "k merged": ((2, 64, 40), lambda w, x, i: x @ w.swapaxes(0, 1).reshape(D, 40)),
     "batched": ((D, 3, 32), lambda w, x, i: jnp.einsum("bed,def->bef", x, w)),
-    "batch in an axis": ((3 * D, 32), lambda w, x, i: jnp.einsum("bed,edf->ebf", x, w.reshape(3, D, 32))),
+    "batch in an axis": (
+        (3 * D, 32),
+        lambda w, x, i: jnp.einsum("bed,edf->ebf", x, w.reshape(3, D, 32)),
+    ),
     "flat": ((D * 32,), lambda w, x, i: x @ w.reshape(32, D).T),
     "scaled": ((D, 32), lambda w, x, i: x @ (-(3.0 * w) / (i + 1.0))),
-    "cast": ((D, 32), lambda w, x, i: x.astype("bfloat16") @ lax.stop_gradient(checkpoint_name(w, "w")).astype("bfloat16")),
+    "cast": (
+        (D, 32),
+        lambda w, x, i: (
+            x.astype("bfloat16") @ lax.stop_gradient(checkpoint_name(w, "w")).astype("bfloat16")
+        ),
+    ),
     "picked": ((3, D, 32), lambda w, x, i: (x @ w[2], x @ w[i], x @ w[i - 2], x @ w[1:][i][None])),
     "taken": ((D, 3, 32), lambda w, x, i: (x @ jnp.take(w, i, 1), x @ jnp.unstack(w, axis=1)[2])),
     "picked twice": ((2, 3, D, 32), lambda w, x, i: (x @ w[i, 2], x @ w.reshape(6, D, 32)[i + 3])),
     "layer of experts": ((3, 2, D, 32), lambda w, x, i: jnp.einsum("bed,edf->bef", x, w[:, i])),
     "picked and whole": ((2, D, 32), lambda w, x, i: (x @ w[1], jnp.einsum("btd,edf->btfe", x, w))),
     "split": ((D, 3 * D), lambda w, x, i: [x @ part for part in jnp.split(w, 3, 1)]),
-    "split unevenly": ((2, D, 400), lambda w, x, i: [x @ part for part in jnp.split(w[i], [256], 1)]),
+    "split unevenly": (
+        (2, D, 400),
+        lambda w, x, i: [x @ part for part in jnp.split(w[i], [256], 1)],
+    ),
     "split along k": ((2 * D, 32), lambda w, x, i: x @ w[:D] + jnp.sin(x) @ w[D:]),
     "interleaved": ((D, 64), lambda w, x, i: x @ w[:, ::2] * (x @ w[:, 1::2])),
-    "ragged": ((4, 2, 32, D), lambda w, x, i: lax.ragged_dot(rows(x), w.transpose(0, 3, 1, 2).reshape(4, D, 64), SIZES)),
+    "ragged": (
+        (4, 2, 32, D),
+        lambda w, x, i: lax.ragged_dot(rows(x), w.transpose(0, 3, 1, 2).reshape(4, D, 64), SIZES),
+    ),
     "ragged layer": ((4, 2, D, 32), lambda w, x, i: lax.ragged_dot(rows(x), w[:, i], SIZES)),
 }
 
@@ -179,7 +196,9 @@ def test_no_token_depends_on_another_and_vmap_makes_one_product(on):
     example = jax.ShapeDtypeStruct((D,), "float32")
     qw, _ = jq.quantize_params(lambda w, x, name: w @ x, w, example, "static", scheme="int8")
     one = jq.quantize_fn(fn)(qw, x[0], name="y", power=1)
-    many = jax.jit(jax.vmap(lambda qw, x: jq.quantize_fn(fn)(qw, x, name="", power=1)["y"], (None, 0)))
+    many = jax.jit(
+        jax.vmap(lambda qw, x: jq.quantize_fn(fn)(qw, x, name="", power=1)["y"], (None, 0))
+    )
     compiled = many.lower(qw, x).compile()
     assert (one["name"], hlo.kernels(compiled)) == ("y", ["linear"])
     assert "while" not in [result.opcode for result in hlo.results(compiled)]

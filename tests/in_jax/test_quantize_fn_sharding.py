@@ -40,7 +40,7 @@ def test_shardings_are_kept_and_nothing_is_gathered(kind, scheme):
     def fn(p, x):
         out_sharding = P("data") if kind == "explicit" else None
         heads = jnp.tanh(jnp.einsum("td,cndh->tcnh", x, p["kv"]))
-        x = jnp.einsum("tcnh,cnhd->td", heads, p["out"], out_sharding=out_sharding)
+        x = jnp.tanh(jnp.einsum("tcnh,cnhd->td", heads, p["out"], out_sharding=out_sharding))
         layers = lax.scan(lambda _, w: (None, x @ w), None, p["stack"].swapaxes(0, 1))[1]
         return layers, jnp.einsum("tnh,nhf->tnf", heads[:, 0], p["experts"])
 
@@ -92,7 +92,11 @@ def test_shard_map_gathers_the_codes_of_one_layer(kind, scheme):
     for up, down in zip(*(np.asarray(params[name]) for name in ("up", "down")), strict=True):
         exact = np.tanh(exact @ up) @ down
     assert_close(got, exact, scheme)
-    large = [(each.dtype, np.prod(each.shape)) for each in gathered(collectives) if np.prod(each.shape) > 2 * D]
+    large = [
+        (each.dtype, np.prod(each.shape))
+        for each in gathered(collectives)
+        if np.prod(each.shape) > 2 * D
+    ]
     assert large == [("s8", 2 * D * D)] * 2
 
     specs = jax.tree.map(lambda leaf: leaf.sharding.spec, qparams)

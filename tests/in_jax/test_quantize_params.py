@@ -37,11 +37,15 @@ def test_the_report_says_why_each_matrix_is_left():
 
     square = dict.fromkeys(["after_embedding", "plain", "both_ways", "left", "right"], (D, D))
     params = shapes(**square, embedding=(99, D), lookup=(99, D), bias=(D,), unused=(D, D))
-    params |= shapes(a=(D, 64), b=(64, D), down=(D, 64), up=(64, D), widen=(D, 256), narrow=(256, D))
+    params |= shapes(
+        a=(D, 64), b=(64, D), down=(D, 64), up=(64, D), widen=(D, 256), narrow=(256, D)
+    )
     params |= shapes(router=(2, D, 64), fused=(D, 192), head=(D, 1025), thin=(D, 31))
     params |= {"layers": [shapes(w=(D, D)), shapes(w=(D, D))], "name": "static"}
     params["integers"] = jax.ShapeDtypeStruct((D, D), "int32")
-    qparams, report = jq.quantize_params(fn, params, X, np.int32(0), scheme="fp8-block", skip="l*.1")
+    qparams, report = jq.quantize_params(
+        fn, params, X, np.int32(0), scheme="fp8-block", skip="l*.1"
+    )
 
     converted = "after_embedding", "down", "head", "narrow", "plain", "up", "widen"
     assert report.converted == converted
@@ -68,8 +72,15 @@ def test_the_report_says_why_each_matrix_is_left():
     matrices = sum(leaf.size for leaf in jax.tree.leaves(params) if getattr(leaf, "ndim", 0) > 1)
     assert report.share == sum(params[name].size for name in converted) / matrices
     assert str(report).startswith(f"Share in 8 bits: {report.share:.1%}\n")
-    assert (qparams["name"], qparams["thin"], qparams["up"].shape) == ("static", params["thin"], (64, D))
-    assert "fused" in report_of(lambda p, x: fn(p | {"name": ""}, x, 0), params | {"name": None}, X).converted
+    assert (qparams["name"], qparams["thin"], qparams["up"].shape) == (
+        "static",
+        params["thin"],
+        (64, D),
+    )
+    assert (
+        "fused"
+        in report_of(lambda p, x: fn(p | {"name": ""}, x, 0), params | {"name": None}, X).converted
+    )
 
 
 def test_a_carry_that_starts_as_parameters_holds_data_after_one_step():
@@ -132,6 +143,16 @@ def test_requantize_reuses_the_memory_and_the_compiled_program(on, scheme):
         forward(fresh, x)
 
 
+def test_a_trainer_and_its_rollout_can_each_be_donated(on):
+    params = on.put(mlp_params(0))
+    qparams = jq.requantize(convert(params), params)
+    qparams = jax.jit(jq.requantize, donate_argnums=0)(qparams, params)
+    converted = convert(params)
+    jax.jit(lambda params: jax.tree.map(jnp.negative, params), donate_argnums=0)(params)
+    assert params["head"]["bias"].is_deleted()
+    assert_same_tree(qparams, converted)
+
+
 def test_a_float32_trainer_refreshes_a_bfloat16_model():
     params = mlp_params(0)
     old = convert(jax.tree.map(lambda leaf: leaf.astype("bfloat16"), params))
@@ -162,7 +183,10 @@ def codes(shape, dtype="int8", **options):
     [
         ({"bias": None}, r"params lacks head\.bias"),
         ({"gain": 1.0}, r"params has head\.gain"),
-        ({"w": normal(200, D)}, r"head\.w must be like float32\[128, 200\], got float32\[200, 128\]"),
+        (
+            {"w": normal(200, D)},
+            r"head\.w must be like float32\[128, 200\], got float32\[200, 128\]",
+        ),
         ({"w": np.ones((D, 200), int)}, r"head\.w must be like"),
         ({"w": "text"}, r"head\.w must be an array"),
         ({"bias": normal(1)}, r"head\.bias must be like"),
@@ -175,7 +199,11 @@ def codes(shape, dtype="int8", **options):
 def test_another_tree_is_refused_by_name_and_nothing_is_lost(head, message):
     old, new = convert(mlp_params(0)), mlp_params(1)
     new["head"] |= head
-    refresh = jq.requantize if "text" in map(str, head.values()) else jax.jit(jq.requantize, donate_argnums=0)
+    refresh = (
+        jq.requantize
+        if "text" in map(str, head.values())
+        else jax.jit(jq.requantize, donate_argnums=0)
+    )
     with pytest.raises((TypeError, ValueError), match=message):
         refresh(old, new)
     assert_same_tree(old, convert(mlp_params(0)))
@@ -190,5 +218,5 @@ def test_orbax_restores_a_tree_of_the_same_scheme_only(tmp_path):
         checkpointer.wait_until_finished()
         abstract = jax.eval_shape(lambda params: convert(params, "fp8-block"), params)
         assert_same_tree(checkpointer.restore(tmp_path / "state", abstract), qparams)
-        with pytest.raises(ValueError, match="do not match"):
+        with pytest.raises(ValueError, match=r"mismatch|do not match"):
             checkpointer.restore(tmp_path / "state", jax.eval_shape(convert, params))

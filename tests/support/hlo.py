@@ -6,6 +6,7 @@ from typing import NamedTuple
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?\S+ = (\(.*?\)|\S+) ([\w-]+)\(", re.MULTILINE)
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all")
+VIEWS = ("parameter", "bitcast", "get-tuple-element", "tuple", "while", "call")
 
 
 class Result(NamedTuple):
@@ -34,5 +35,4 @@ def kernels(compiled):
 
 def copies_of(compiled, matrix_shape):
     """What is computed in the shape of a weight, or of a stack of them."""
-    views = ("parameter", "bitcast", "get-tuple-element", "tuple", "while", "call")
-    return [r for r in results(compiled) if r.shape[-2:] == matrix_shape and r.opcode not in views]
+    return [r for r in results(compiled) if r.shape[-2:] == matrix_shape and r.opcode not in VIEWS]

@@ -13,18 +13,11 @@ from jax import lax
 import jaxquant as jq
 from jaxquant._basics.types import Array, Shape
 from jaxquant._cli.benchmark import reference
-from jaxquant._cli.benchmark.cases import (
-    DTYPES,
-    OURS,
-    Case,
-    Setting,
-    Stopwatch,
-    WrongResult,
-)
+from jaxquant._cli.benchmark.cases import DTYPES, OURS, Case, Setting, Stopwatch
 from jaxquant._cli.benchmark.clock import Batch
 from jaxquant._cli.benchmark.operands import Codes, Floats, Operand
 from jaxquant._cli.benchmark.products import LOSSY
-from jaxquant._cli.benchmark.results import unless_within
+from jaxquant._cli.benchmark.results import check_within
 
 BFLOAT16, NUMPY, SCALED_MM = "bfloat16", "jax.numpy", "_scaled_mm"
 
@@ -39,11 +32,6 @@ Layer = Callable[[Array, Any], Array]
 
 def _seeds(*count: int) -> Array:
     return np.random.default_rng(len(count)).integers(2**32, size=(*count, 4), dtype=np.uint32)
-
-
-def _check(error: Array, tolerance: float) -> None:
-    if wrong := unless_within(float(error), tolerance):
-        raise WrongResult(wrong.reason)
 
 
 def _unrolled(layer: Layer, x: Array, weights: list[Any]) -> Array:
@@ -86,7 +74,7 @@ def _chain_batch(
     x, stack = x_recipe.make(_seeds()), _make_stack(weight, _seeds(layers))
     weights = stack if stacked else [_layer_of(stack, index) for index in range(layers)]
     compiled = jax.jit(chain)
-    _check(_chain_error(compiled(x, weights), x, stack), _CHAIN_TOLERANCE)
+    check_within(_chain_error(compiled(x, weights), x, stack), _CHAIN_TOLERANCE)
 
     def run() -> Any:
         return jax.block_until_ready([compiled(x, weights) for _ in range(_CHAINS_PER_BATCH)])
@@ -116,7 +104,7 @@ def _eager_batch(function: Layer, gpu: bool) -> Batch:
     operands = [Codes(shape, "fp8", jq.PER_TENSOR).make(_seeds()) for shape in ((m, k), (n, k))]
     a, b = map(jq.to_torch, operands)
     call = function(a, b)
-    _check(reference.product_error(torch_exchange.to_jax(call()), *operands), LOSSY)
+    check_within(reference.product_error(torch_exchange.to_jax(call()), *operands), LOSSY)
     calls = _EAGER_CALLS if gpu else 2
 
     def run(_kept_alive: Any = operands) -> Any:

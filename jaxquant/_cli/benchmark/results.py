@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jaxquant._cli.benchmark.cases import BANDWIDTHS, LIMIT, Bound, Case
+from jaxquant._cli.benchmark.cases import BANDWIDTHS, LIMIT, Bound, Case, WrongResult
 from jaxquant._cli.benchmark.clock import Timing
 
 
@@ -25,6 +25,12 @@ def unless_within(error: float, tolerance: float) -> Failure | None:
     if error <= tolerance:
         return None
     return Failure("wrong", f"an error of {error:.3g}, where {tolerance} is allowed")
+
+
+def check_within(error: Any, tolerance: float) -> None:
+    """For a `Stopwatch`."""
+    if wrong := unless_within(float(error), tolerance):
+        raise WrongResult(wrong.reason)
 
 
 class Row(NamedTuple):

@@ -11,6 +11,7 @@ from jaxquant._cli.benchmark import (
     overhead_suite,
     quantize_suite,
     sweep_suite,
+    transform_suite,
 )
 from jaxquant._cli.benchmark.cases import Case, Setting
 
@@ -23,6 +24,7 @@ SUITES = {
     cpu_suite.NAME: cpu_suite.cases,
     decoder_suite.SUITE: decoder_suite.cases,
     experts_suite.SUITE: experts_suite.cases,
+    transform_suite.SUITE: transform_suite.cases,
 }
 
 
