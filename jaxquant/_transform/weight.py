@@ -197,6 +197,11 @@ def _flatten(weight: QuantizedWeight) -> Any:
     return (weight._codes, weight._scale), (weight._form, weight._hint)
 
 
+def _unflatten(static: tuple[Form, Hint], children: Any) -> QuantizedWeight:
+    (form, hint), (codes, scale) = static, children
+    return QuantizedWeight(form, codes, scale, hint)
+
+
 def _flatten_with_keys(weight: QuantizedWeight) -> Any:
     children, static = _flatten(weight)
     return zip(map(jax.tree_util.DictKey, STATE_KEYS[weight.scheme]), children, strict=True), static
@@ -210,7 +215,7 @@ def _static_from_json(text: bytes) -> tuple[Form, Hint]:
 jax.tree_util.register_pytree_with_keys(
     QuantizedWeight,
     _flatten_with_keys,
-    lambda static, children: QuantizedWeight(static[0], children[0], children[1], static[1]),
+    _unflatten,
     _flatten,
 )
 jax.export.register_pytree_node_serialization(
