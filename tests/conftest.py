@@ -43,6 +43,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, not skip, without the Hugging Face Hub or llm-compressor",
     )
+    parser.addoption("--tiny-models", metavar="FOLDER", help="keeps the tiny models between runs")
     parser.addoption("--rounds", type=int, default=1, help="multiplies the random examples")
     parser.addoption("--seed", type=int, default=0, help="picks other random examples")
     parser.addoption(
@@ -117,6 +118,17 @@ def on(request, find_target):
         yield target
     if request.node.get_closest_marker("large"):
         target.release_memory()
+
+
+@pytest.fixture(scope="session")
+def tiny_models(request, tmp_path_factory):
+    """`tiny_models(architecture, scheme=None)` is a checkpoint's folder."""
+    from support.architectures import TinyModels
+
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if hasattr(request.config, "workerinput") else base
+    give_up = pytest.fail if request.config.getoption("--require-models") else pytest.skip
+    return TinyModels(request.config.getoption("--tiny-models") or shared / "tiny_models", give_up)
 
 
 @pytest.fixture

@@ -97,14 +97,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Source:
-    """From the Hub, only small files come at first, so that a bad config costs no weights."""
+    """From the Hub, only small files come at first, so that a bad config costs no weights.
 
-    def __init__(self, source: SourceLike, revision: str | None = None) -> None:
+    `hub_options` go to `snapshot_download`: `token`, `cache_dir` and the like.
+    """
+
+    def __init__(self, source: SourceLike, revision: str | None = None, **hub_options: Any) -> None:
         if not isinstance(revision, str | None):
             raise TypeError(f"revision must be a string or None, got {revision!r}")
         self.name = os.fspath(source)
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = not (self.name and os.path.isdir(self.folder))
+        self._hub_options = hub_options
         self._maybe_uncached: set[str] = set()
         if self._on_hub:
             if os.path.isfile(self.folder):
@@ -122,6 +126,10 @@ class Source:
         """Downloads those of these files that exist, from the same commit as the config."""
         if self._on_hub and not all(map(self.find, names)):
             self._download(self.folder.name, allow_patterns=_patterns(names))
+
+    def fetch_all_but(self, patterns: Sequence[str]) -> None:
+        if self._on_hub:
+            self._download(self.folder.name, ignore_patterns=list(patterns))
 
     def find(self, name: str) -> Path | None:
         path = self.folder / name
@@ -165,6 +173,7 @@ class Source:
         hub = require("huggingface_hub", "models")
         errors = require("huggingface_hub.errors", "models")
         try:
+            options = self._hub_options | options
             return Path(hub.snapshot_download(self.name, revision=revision, **options))
         except errors.RevisionNotFoundError as error:
             raise CheckpointError(self.name, f"has no revision {revision!r}") from error

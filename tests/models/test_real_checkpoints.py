@@ -2,8 +2,6 @@
 
 import importlib.util
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -15,6 +13,7 @@ from jaxquant import _cli, checkpoint, llama
 from jaxquant.checkpoint._source import Source, UnreachableError
 from jaxquant.llama._greedy import greedy
 
+from support.architectures import run_llm_compressor
 from support.checkpoints import log_softmax, mean_kl
 from support.checks import assert_same_bits
 
@@ -36,8 +35,7 @@ def folders(request, tmp_path_factory):
     except UnreachableError as error:
         give_up(str(error))
     floats, out = source.config_path.parent, tmp_path_factory.mktemp("llm-compressor")
-    script = TESTS / "support" / "llm_compressor.py"
-    subprocess.run([sys.executable, "-P", script, floats, out, *SCHEMES], cwd=out, check=True)
+    run_llm_compressor([(floats, out / scheme, scheme) for scheme in SCHEMES], out)
     return {"float": floats, **{scheme: out / scheme for scheme in SCHEMES}}
 
 
