@@ -1,4 +1,4 @@
-"""Measures what quantisation costs a Llama: as a whole, and layer by layer."""
+"""Measures what quantisation costs a decoder: as a whole, and layer by layer."""
 
 import functools
 from collections.abc import Sequence
@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._basics.types import Array
-from jaxquant.llama import Llama
-from jaxquant.llama._attention import rotation_at
-from jaxquant.llama._config import PROJECTIONS, Config, block_prefix
-from jaxquant.llama._linear import Linear
-from jaxquant.llama._model import Block, hidden_states, run_block
+from jaxquant.decoder import Decoder
+from jaxquant.decoder._block import Block, run_block
+from jaxquant.decoder._config import PROJECTIONS, Config, Routing, block_prefix
+from jaxquant.decoder._experts import Experts
+from jaxquant.decoder._linear import Linear
+from jaxquant.decoder._model import run_blocks
+
+EXPERTS = "mlp.experts"  # those of a block count as one layer
 
 
 class Window(NamedTuple):
@@ -34,9 +37,9 @@ def windows_of(tokens: Sequence[int], longest: int) -> list[Window]:
 
 
 @jax.jit
-def final_states(model: Llama, window: Window) -> Array:
+def final_states(model: Decoder, window: Window) -> Array:
     """Far smaller than the logits, which the head makes from them when they are needed."""
-    return hidden_states(model, window.tokens)[0]
+    return run_blocks(model, window.tokens).hidden
 
 
 @jax.jit
@@ -67,6 +70,20 @@ class _Watched(Linear):
         return super().__call__(x, out_dtype)
 
 
+@dataclass(frozen=True)
+class _WatchedExperts(Experts):
+    inputs: list[Array] = field(default_factory=list)
+
+    def __call__(self, x: Array, routing: Routing) -> tuple[Array, Array]:
+        self.inputs[:] = [x]
+        return super().__call__(x, routing)
+
+
+def _squares(found: Array, exact: Array) -> Array:
+    found, exact = found.astype("float32"), exact.astype("float32")
+    return jnp.stack([((found - exact) ** 2).sum(), (exact**2).sum()])
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _block_errors(
     config: Config,
@@ -77,28 +94,36 @@ def _block_errors(
     counted: Array,
 ) -> tuple[tuple[Array, Array], dict[tuple[str, str], Array]]:
     """Runs a float block. Also gives each layer's squared error, beside its squared output."""
-    qkv, out, gate_up, down = watched = [
-        _Watched(each.weight, each.bias)
-        for each in (*block.qkv, block.out, *block.gate_up, block.down)
-    ]
-    block = block._replace(qkv=(qkv,), out=out, gate_up=(gate_up,), down=down)
-    rotation = rotation_at(config, jnp.arange(counted.shape[1]))
+    watched = [_Watched(each.weight, each.bias) for each in (*block.qkv, block.out)]
+    block = block._replace(qkv=(watched[0],), out=watched[1])
+    if block.experts:
+        block = block._replace(experts=_WatchedExperts(**vars(block.experts)))
+    elif block.gate_up and block.down:
+        watched += [_Watched(each.weight, each.bias) for each in (*block.gate_up, block.down)]
+        block = block._replace(gate_up=(watched[2],), down=watched[3])
+    rotation = config.rotation_at(jnp.arange(counted.shape[1]))
     stream = run_block(config, flash, block, *stream, rotation)[:2]
 
     sums = {}
-    for names, merged in zip(PROJECTIONS, watched, strict=True):
+    for names, merged in zip(PROJECTIONS, watched, strict=False):
         ends = np.cumsum([config.linear_shapes()[name][0] for name in names])
         x = jnp.where(counted[..., None], merged.inputs[0], 0)
         for name, weight in zip(names, jnp.split(merged.weight, ends[:-1]), strict=True):
             exact = Linear(weight)(x, "float32")
             for scheme in schemes:
-                error = Linear.quantized(weight, None, scheme)(x, "float32") - exact
-                sums[scheme, name] = jnp.stack([(error**2).sum(), (exact**2).sum()])
+                found = Linear.quantized(weight, None, scheme)(x, "float32")
+                sums[scheme, name] = _squares(found, exact)
+    if isinstance(block.experts, _WatchedExperts) and config.routing:
+        x = jnp.where(counted[..., None], block.experts.inputs[0], 0)
+        exact, _ = block.experts(x, config.routing)
+        for scheme in schemes:
+            found, _ = block.experts.quantized(scheme)(x, config.routing)
+            sums[scheme, EXPERTS] = _squares(found, exact)
     return stream, sums
 
 
 def layer_errors(
-    model: Llama, schemes: Sequence[str], windows: Sequence[Window]
+    model: Decoder, schemes: Sequence[str], windows: Sequence[Window]
 ) -> dict[str, dict[str, float]]:
     """By scheme and layer: the relative error of its output, on the float model's own input."""
     totals: dict[tuple[str, str], Any] = {}

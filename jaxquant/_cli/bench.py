@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("the experts suite needs torch, built for CUDA: install jaxquant[torch]")
     cases = cases_of(arguments.suites or SUITES, setting)
     if not cases:
-        raise UsageError("the cpu suite runs only on the CPU: set JAX_PLATFORMS=cpu")
+        place = "on the CPU: set JAX_PLATFORMS=cpu" if setting.gpu else "on a GPU"
+        raise UsageError(f"the {arguments.suites[0]} suite runs only {place}")
     chosen = [case for case in cases if arguments.match in case.name]
     if not chosen:
         raise UsageError(f"no case matches {arguments.match!r}; one is named {cases[0].name!r}")

@@ -16,8 +16,9 @@ from jaxquant._cli.convert import is_quantized
 from jaxquant._cli.tokenizer import Tokenizer
 from jaxquant.checkpoint._reader import Reader
 from jaxquant.checkpoint._source import CheckpointError, Source, read_prefixes
-from jaxquant.llama._config import EMBEDDING, Config, read_config
-from jaxquant.llama._loading import open_llama, read_llama
+from jaxquant.decoder._config import Config
+from jaxquant.decoder._config_file import read_config
+from jaxquant.decoder._loading import open_decoder, read_decoder
 
 WINDOW = 512
 _WORST_LAYERS = 5
@@ -45,15 +46,15 @@ def _megabytes(reader: Reader, scheme: str | None) -> float:
 def measure(reader: Reader, config: Config, tokens: list[int], schemes: list[str]) -> list[Result]:
     """The float model's result comes first. Only one model is in memory at a time."""
     windows = accuracy.windows_of(tokens, min(WINDOW, config.context))
-    model = read_llama(reader, config, lay_out=lambda weight: weight)
+    model = read_decoder(reader, config, lay_out=lambda weight: weight)
     head = model._head
     exact = [accuracy.final_states(model, window) for window in progress(windows, "Float")]
     errors = accuracy.layer_errors(model, schemes, progress(windows, "Layers"))
     losses = accuracy.perplexity_and_kl(head, exact, exact, windows)
-    results = [Result(reader.entries[EMBEDDING].dtype, _megabytes(reader, None), *losses, {})]
+    results = [Result(model._embedding.dtype.name, _megabytes(reader, None), *losses, {})]
     for scheme in schemes:
         del model
-        model = read_llama(reader, config, scheme)
+        model = read_decoder(reader, config, scheme)
         found = [accuracy.final_states(model, window) for window in progress(windows, scheme)]
         losses = accuracy.perplexity_and_kl(head, exact, found, windows)
         results.append(Result(scheme, _megabytes(reader, scheme), *losses, errors[scheme]))
@@ -76,12 +77,11 @@ def _plot(results: list[Result], config: Config, title: str, path: Path, suffix:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     whole, by_layer = figure.subplots(1, 2, width_ratios=(2, 3))
-    per_block = len(config.linear_shapes())
     for index, (name, megabytes, perplexity, kl, errors) in enumerate(results):
         label = f"{name}\n{megabytes:.0f} MB\nppl {perplexity:.2f}"
         whole.bar_label(whole.bar(label, kl, color=f"C{index}"), fmt="%.4f")
         if errors:
-            blocks = [position / per_block for position in range(len(errors))]
+            blocks = [position * config.layers / len(errors) for position in range(len(errors))]
             percent = [100 * error for error in errors.values()]
             by_layer.plot(blocks, percent, ".", color=f"C{index}", label=name)
     whole.set(ylabel="KL from the float model (nats a token)")
@@ -116,7 +116,7 @@ def run(arguments: argparse.Namespace) -> int:
     used = tokens[: arguments.max_tokens]
     if len(used) < 2:
         raise CheckpointError(arguments.text, f"gives {len(used)} tokens, and it takes at least 2")
-    reader, config = open_llama(source, to_quantize=True)
+    reader, config = open_decoder(source, to_quantize=True)
 
     extent = f"{len(used)}" if used == tokens else f"the first {len(used)}"
     title = f"{source.name}, on {extent} tokens of {arguments.text}"

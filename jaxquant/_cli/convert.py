@@ -21,7 +21,7 @@ from jaxquant.checkpoint._codes import Codes
 from jaxquant.checkpoint._reader import Reader
 from jaxquant.checkpoint._source import TEXT_FILES, CheckpointError, Source, read_text
 from jaxquant.checkpoint._writer import new_folder, write_checkpoint
-from jaxquant.llama._loading import open_llama
+from jaxquant.decoder._loading import open_decoder
 
 
 def is_quantized(tensor_name: str) -> bool:
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     scheme = arguments.scheme
     source = Source(arguments.source, arguments.revision)
     with _unwinding_on_signals(), new_folder(arguments.out) as folder:
-        reader, config = open_llama(source, to_quantize=True)
+        reader, config = open_decoder(source, to_quantize=True)
         for name in TEXT_FILES:
             if source.find(name):
                 _copy_without_mark(source.file(name), folder / name)

@@ -1,9 +1,10 @@
-"""`jaxquant generate`: greedy text from a Llama checkpoint."""
+"""`jaxquant generate`: text from a checkpoint, greedy or sampled."""
 
 import argparse
 import io
 import json
 import math
+import random
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -15,9 +16,11 @@ from jaxquant._api.weights import SCHEMES
 from jaxquant._cli.arguments import UsageError, count, model_parser
 from jaxquant._cli.tokenizer import Tokenizer
 from jaxquant.checkpoint._source import CheckpointError, Source
-from jaxquant.llama._config import read_config
-from jaxquant.llama._greedy import Burst, Choices, greedy
-from jaxquant.llama._loading import open_llama, read_llama
+from jaxquant.decoder._config_file import read_config
+from jaxquant.decoder._generation import Burst, Choices, Sampling, generate
+from jaxquant.decoder._loading import open_decoder, read_decoder
+
+_SEEDS = 2**32
 
 
 class _Stopwatch:
@@ -56,17 +59,34 @@ def _describe(tokenizer: Tokenizer, step: Choices, k: int | None) -> dict[str, A
         {"id": token, "text": tokenizer.spell(token), "logprob": logprob}
         for token, logprob in zip(*step, strict=True)
     ]
-    return {**choices[0], "top": choices} if k else choices[0]
+    return {**choices[0], "top": choices[1:]} if k else choices[0]
+
+
+def _sampling(arguments: argparse.Namespace) -> tuple[Sampling | None, int | None]:
+    """`None` for greedy decoding. Otherwise also the seed, with which the text can be repeated."""
+    temperature, top_p, seed = arguments.temperature, arguments.top_p, arguments.seed
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise UsageError(f"--temperature: must be a finite number from 0, got {temperature}")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise UsageError(f"--top-p: must be above 0 and at most 1, got {top_p}")
+    if seed is not None and not 0 <= seed < _SEEDS:
+        raise UsageError(f"--seed: must be from 0 to {_SEEDS - 1}, got {seed}")
+    if temperature == 0 or (temperature is None and top_p is None):
+        return None, None
+    seed = random.randrange(_SEEDS) if seed is None else seed
+    return Sampling(jax.random.key(seed), temperature or 1.0, None if top_p == 1 else top_p), seed
 
 
 def _print_logprobs(tokens: list[dict[str, Any]]) -> None:
     print()
     for token in tokens:
         cells = (f"{each['text']!r:>14} {each['logprob']:6.2f}" for each in token["top"])
-        print(*cells)
+        is_best = token["id"] == token["top"][0]["id"]
+        print(*cells, *([] if is_best else [f"  drew {token['text']!r} {token['logprob']:.2f}"]))
 
 
 def run(arguments: argparse.Namespace) -> int:
+    sampling, seed = _sampling(arguments)
     source = Source(arguments.source, arguments.revision)
     config = read_config(source)
     if (arguments.logprobs or 0) > config.vocabulary:
@@ -80,14 +100,15 @@ def run(arguments: argparse.Namespace) -> int:
         )
     max_tokens = min(arguments.max_tokens, config.context - len(prompt))
     scheme = arguments.scheme
-    model = read_llama(*open_llama(source, to_quantize=scheme is not None), scheme)
+    model = read_decoder(*open_decoder(source, to_quantize=scheme is not None), scheme)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     spell = tokenizer.stream(prompt)
     text, tokens, stopwatch = "", [], _Stopwatch()
     finish = "max-tokens" if max_tokens == arguments.max_tokens else "context"
-    for step in stopwatch.watch(greedy(model, prompt, max_tokens, arguments.logprobs or 1)):
+    bursts = generate(model, prompt, max_tokens, arguments.logprobs or 0, sampling)
+    for step in stopwatch.watch(bursts):
         if math.isnan(step.logprobs[0]):
             raise CheckpointError(source.name, "the model's logits are not finite")
         tokens.append(_describe(tokenizer, step, arguments.logprobs))
@@ -100,7 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     speed = stopwatch.tokens_per_second()
     if arguments.json:
-        result = {"text": text, "finish": finish, "tokens_per_second": speed}
+        result = {"text": text, "finish": finish, "tokens_per_second": speed, "seed": seed}
         print(json.dumps({**result, "prompt_ids": prompt, "tokens": tokens}))
         return 0
     print(flush=True)
@@ -108,16 +129,20 @@ def run(arguments: argparse.Namespace) -> int:
         _print_logprobs(tokens)
     rate = f", {speed:.1f} tokens a second on {jax.devices()[0].device_kind}" if speed else ""
     cut = {"max-tokens": "; stopped at --max-tokens", "context": "; the context is full"}
-    print(f"[{len(tokens)} tokens{rate}{cut.get(finish, '')}]", file=sys.stderr)
+    repeat = "" if seed is None else f"; --seed {seed}"
+    print(f"[{len(tokens)} tokens{rate}{cut.get(finish, '')}{repeat}]", file=sys.stderr)
     return 0
 
 
 def add_parser(commands: Any) -> None:
-    parser = model_parser(commands, "generate", "stream greedy text from a Llama checkpoint")
+    parser = model_parser(commands, "generate", "stream text from a checkpoint")
     add = parser.add_argument
     add("--prompt", required=True, metavar="TEXT")
     add("--scheme", choices=SCHEMES, help="quantise a float checkpoint as it is loaded")
     add("--max-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, metavar="T", help="sample, at this temperature (0: greedy)")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that sum to P")
+    add("--seed", type=int, metavar="N", help="of the sampling (default: a new one each time)")
     add("--logprobs", type=count, metavar="K", help="show the K likeliest tokens at each step")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--json", action="store_true", help="print one JSON object at the end")

@@ -17,7 +17,13 @@ _DEFAULT_TOKENS = {
     | {"prefix_token": f"{_SPACE}<PRE>", "middle_token": f"{_SPACE}<MID>"}
     | {"suffix_token": f"{_SPACE}<SUF>", "eot_token": f"{_SPACE}<EOT>"},
     "GPT2Tokenizer": dict.fromkeys(_LLAMA_TOKENS, "<|endoftext|>"),
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
+_BYTE_LEVEL_CLASSES = "GPT2Tokenizer", "Qwen2Tokenizer"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # New special tokens are numbered in this order, and those with other names come after.
 _STANDARD_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
@@ -115,22 +121,28 @@ def _sentencepiece_steps(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _byte_level_steps(settings: dict[str, Any]) -> dict[str, Any]:
-    step = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+def _byte_level_steps(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
+    step = {"type": "ByteLevel", "trim_offsets": True, "use_regex": kind == "GPT2Tokenizer"}
     step["add_prefix_space"] = bool(settings.get("add_prefix_space"))
-    return {"model": {}, "pre_tokenizer": step, "decoder": step}
+    steps: dict[str, Any] = {"model": {}, "pre_tokenizer": step, "decoder": step}
+    if kind == "Qwen2Tokenizer":
+        words: dict[str, Any] = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}}
+        words |= {"behavior": "Isolated", "invert": False}
+        steps["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [words, step]}
+        steps["normalizer"] = {"type": "NFC"}
+    return steps
 
 
 def _with_steps_of(kind: str, settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """These classes take only the vocabulary, the merges and the post-processor from the file."""
     byte_level = '"ByteLevel"' in json.dumps([stored.get("pre_tokenizer"), stored.get("decoder")])
     # A class that does not suit the vocabulary, as in DeepSeek's Llamas, would drop every space.
-    suits = "merges" in stored["model"] and byte_level == (kind == "GPT2Tokenizer")
+    suits = "merges" in stored["model"] and byte_level == (kind in _BYTE_LEVEL_CLASSES)
     if kind not in _DEFAULT_TOKENS or not suits:
         return stored
-    steps = _byte_level_steps(settings) if byte_level else _sentencepiece_steps(kind, settings)
+    steps = (_byte_level_steps if byte_level else _sentencepiece_steps)(kind, settings)
     steps["model"] |= {"type": "BPE", **{key: stored["model"][key] for key in ("vocab", "merges")}}
-    return stored | steps | {"normalizer": None, "added_tokens": []}
+    return stored | {"normalizer": None, "added_tokens": []} | steps
 
 
 def _starting_with(text: str, description: dict[str, Any]) -> dict[str, Any]:
@@ -146,13 +158,23 @@ def _starting_with(text: str, description: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _tokenizer_class(source: Source, settings: dict[str, Any]) -> str:
+    """For some architectures, transformers does not trust the class that the files name."""
+    model_type = source.config.get("model_type")
+    named = settings.get("tokenizer_class") or source.config.get("tokenizer_class")
+    if model_type in ("mistral", "mixtral"):
+        return "TokenizersBackend"
+    if model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not named):
+        return "Qwen2Tokenizer"
+    return str(named).removesuffix("Fast")
+
+
 def read_tokenizer_files(source: Source) -> TokenizerFiles:
     stored = _read_description(source.file(DESCRIPTION))
     settings = source.optional_json(SETTINGS)
     if "added_tokens_decoder" not in settings:
         settings |= source.optional_json("special_tokens_map.json")
-    kind = str(settings.get("tokenizer_class") or source.config.get("tokenizer_class"))
-    kind = kind.removesuffix("Fast")
+    kind = _tokenizer_class(source, settings)
     settings = _DEFAULT_TOKENS.get(kind, {}) | settings
     description = _with_steps_of(kind, settings, stored)
     try:

@@ -44,4 +44,4 @@ def test_a_torch_user_never_starts_a_jax_back_end():
 @pytest.mark.parametrize("module", [jq, jq.vllm_ops], ids=lambda module: module.__name__)
 def test_every_public_name_is_declared(module):
     public = {name for name in vars(module) if not name.startswith("_")}
-    assert public - {"checkpoint", "flax", "llama", "torch"} == set(module.__all__)
+    assert public - {"checkpoint", "decoder", "flax", "llama", "torch"} == set(module.__all__)

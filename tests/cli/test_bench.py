@@ -10,7 +10,7 @@ import pytest
 from jaxquant._cli.benchmark import clock, command, record, reference, report
 from jaxquant._cli.benchmark.cases import COPY, Case, Contestant, Problem, Setting
 from jaxquant._cli.benchmark.clock import Activity, Batch, Timing, TraceError, Tracer
-from jaxquant._cli.benchmark.jax_batches import in_sequence
+from jaxquant._cli.benchmark.jax_batches import one_after_another
 from jaxquant._cli.benchmark.operands import Floats
 from jaxquant._cli.benchmark.quantizers import Quantizer
 from jaxquant._cli.benchmark.results import Failure, Row, Size, make_row
@@ -82,7 +82,7 @@ def test_a_trace_that_lost_activities_is_an_error():
 
 
 def test_a_jax_batch_returns_every_result():
-    results = jax.jit(in_sequence(jnp.subtract))([(5, 1), (7, 2), (9, 3)])
+    results = jax.jit(one_after_another(jnp.subtract))([(5, 1), (7, 2), (9, 3)])
     assert jax.device_get(results) == [4, 5, 6]
 
 

@@ -9,16 +9,16 @@ import pytest
 from jaxquant._cli.benchmark import command, decoder_suite
 from jaxquant._cli.benchmark.cases import Case, Setting
 from jaxquant._cli.benchmark.decoder_runner import DecoderRunner
-from jaxquant.llama import Llama
-from jaxquant.llama._config import Config
+from jaxquant.decoder import Decoder
+from jaxquant.decoder._config import Config
 
 TINY = Config(64, 256, 256, layers=2, heads=4, kv_heads=2, head_dim=64, context=512)
 
 
 def test_the_float_peer_runs_on_xlas_own_products():
     def program(precision):
-        model = decoder_suite.random_llama(TINY, precision)
-        return jax.jit(Llama.__call__).lower(model, np.zeros((1, 2), np.int32)).as_text()
+        model = decoder_suite.random_decoder(TINY, precision)
+        return jax.jit(Decoder.__call__).lower(model, np.zeros((1, 2), np.int32)).as_text()
 
     assert "@jaxquant_" not in program("bfloat16")
     assert "@jaxquant_" in program("int8")

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant._cli.benchmark.decoder_suite import random_llama
-from jaxquant.llama import _attention, _model
-from jaxquant.llama._config import Config
-from jaxquant.llama._fused_step import fused_step
+from jaxquant._cli.benchmark.decoder_suite import random_decoder
+from jaxquant.decoder import _model
+from jaxquant.decoder._config import Config
+from jaxquant.decoder._fused_step import fused_step
 
 from support import data
 from support.checks import relative_error
@@ -85,7 +85,7 @@ CONFIG = Config(64, 256, 384, 2, heads=4, kv_heads=2, head_dim=64, context=32)
 
 
 def model_and_cache(scheme):
-    model = dataclasses.replace(random_llama.__wrapped__(CONFIG, scheme), _flash=True)
+    model = dataclasses.replace(random_decoder.__wrapped__(CONFIG, scheme), _flash=True)
     past = tuple(jnp.asarray(data.floats((2, 6, 32, 64)) / 4, "bfloat16"))
     return model, [tuple(jnp.copy(each) for each in past) for _ in range(CONFIG.layers)]
 
@@ -107,7 +107,7 @@ def test_a_block_is_one_call_on_hopper(on, as_on_hopper, monkeypatch, scheme):
     monkeypatch.setattr(jq, "pack", lambda weight: weight)
     model, past = model_and_cache(scheme)
     arguments = model._blocks[0], *jnp.ones((2, 3, 1, 256), "bfloat16")
-    rotation = _attention.rotation_at(CONFIG, jnp.arange(1))
+    rotation = CONFIG.rotation_at(jnp.arange(1))
     traced = _model._run_block.trace(
         CONFIG, True, True, *arguments, rotation, past[0], jnp.int32(3)
     )

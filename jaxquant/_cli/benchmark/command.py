@@ -5,11 +5,13 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxquant._cli.benchmark import (
     cpu_suite,
+    decoder_moe,
     decoder_runner,
     decoder_suite,
     experts_suite,
@@ -26,9 +28,10 @@ from jaxquant._cli.benchmark.runner import Runner, describe_error
 _say = functools.partial(print, flush=True)
 
 # These suites have runners of their own.
-_OWN_RUNNERS: dict[str, Callable[[Sequence[Case]], CpuRunner | decoder_runner.DecoderRunner]] = {
+_OWN_RUNNERS: dict[str, Callable[[Sequence[Case]], Any]] = {
     cpu_suite.NAME: CpuRunner,
     decoder_suite.SUITE: decoder_runner.DecoderRunner,
+    decoder_moe.SUITE: decoder_moe.MoeDecoderRunner,
 }
 
 
@@ -73,6 +76,8 @@ def run(setting: Setting, chosen: Sequence[Case], path: Path | None, command: st
     _say(header["method"])
     if any(case.suite == decoder_suite.SUITE for case in chosen):
         _say(decoder_runner.METHOD)
+    if any(case.suite == decoder_moe.SUITE for case in chosen):
+        _say(decoder_moe.METHOD)
     if setting.gpu and any(case.suite == sweep_suite.SUITE for case in chosen):
         tuning = "the kernels that XLA times fastest" if setting.autotune else "cuBLAS, untuned"
         _say(f"The sweep's seed is {setting.seed}. Its bfloat16 MLPs run on {tuning}.")

@@ -1,4 +1,4 @@
-"""`jaxquant.llama` in 8 bits, beside the same decoder on XLA's own float products."""
+"""`jaxquant.decoder` in 8 bits, beside the same decoder on XLA's own float products."""
 
 import functools
 from collections.abc import Iterator
@@ -11,11 +11,12 @@ import jaxquant as jq
 from jaxquant._basics.types import FLOATS, Array, Shape
 from jaxquant._cli.benchmark.cases import DTYPES, OURS, Case, Contestant, Problem, Setting
 from jaxquant._cli.benchmark.operands import SEED, Floats
-from jaxquant.llama import Llama
-from jaxquant.llama._attention import has_flash_attention
-from jaxquant.llama._config import Config
-from jaxquant.llama._linear import Linear
-from jaxquant.llama._loading import assemble_block
+from jaxquant.decoder import Decoder
+from jaxquant.decoder._attention import has_flash_attention
+from jaxquant.decoder._config import FINAL_NORM, HEAD_NORMS, Config
+from jaxquant.decoder._experts import Experts
+from jaxquant.decoder._linear import Linear
+from jaxquant.decoder._loading import assemble_block
 
 SUITE = "decoder"
 LLAMA_3_8B = Config(128256, 4096, 14336, 32, 32, 8, 128, 8192, rope_theta=500000.0)
@@ -36,7 +37,7 @@ def random_floats(floats: Floats, random: np.random.Generator) -> Array:
 
 
 @functools.cache
-def random_llama(config: Config, precision: str) -> Llama:
+def random_decoder(config: Config, precision: str) -> Decoder:
     """The same weights each time, in a scheme or a float dtype. Floats are left to XLA."""
     random = np.random.default_rng(0)
     is_float = precision in FLOATS
@@ -51,14 +52,22 @@ def random_llama(config: Config, precision: str) -> Llama:
         floats = weight(n, k, spread=k**-0.5)
         return Linear(floats) if is_float else Linear.quantized(floats, None, precision)
 
-    def norm() -> Array:
-        return jnp.ones(config.width, dtype)
+    def experts() -> Experts:
+        assert config.routing
+        count, hidden, width = config.routing.experts, config.routing.expert_width, config.width
+        shapes = (count, width), (count, 2 * hidden, width), (count, width, hidden)
+        router, gate_up, down = (weight(*shape, spread=shape[-1] ** -0.5) for shape in shapes)
+        floats = Experts(Linear(router), gate_up, down)
+        return floats if is_float else floats.quantized(precision)
+
+    def norm(name: str) -> Array:
+        return jnp.ones(config.head_dim if name in HEAD_NORMS else config.width, dtype)
 
     embedding = weight(config.vocabulary, config.width, spread=1)
     head = Linear(lay_out(weight(config.vocabulary, config.width, spread=config.width**-0.5)))
-    blocks = (assemble_block([norm(), norm()], linear, lay_out) for _ in range(config.layers))
+    blocks = (assemble_block(config, i, norm, linear, experts, lay_out) for i in range(config.layers))
     flash = has_flash_attention(config, embedding)
-    return Llama(embedding, tuple(blocks), norm(), head, config, flash)
+    return Decoder(embedding, tuple(blocks), norm(FINAL_NORM), head, config, flash)
 
 
 def _worst_row_error(found: Array, exact: Array) -> Array:
@@ -70,7 +79,7 @@ _PROBLEM = Problem((), None, _worst_row_error, tolerance=0.35)
 
 
 def contestant(name: str, config: Config, precision: str) -> Contestant:
-    return Contestant(name, _PROBLEM, functools.partial(random_llama, config, precision))
+    return Contestant(name, _PROBLEM, functools.partial(random_decoder, config, precision))
 
 
 def cases(setting: Setting) -> Iterator[Case]:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxquant._cli.benchmark.clock import FLUSHED_BYTES, Activity, Tracer
 
 
-def in_sequence(function: Callable[..., Any]) -> Callable[[Sequence[Any]], list[Any]]:
+def one_after_another(function: Callable[..., Any]) -> Callable[[Sequence[Any]], list[Any]]:
     """A function to jit, which calls `function` on each of a list of argument sets."""
     traced_once = jax.jit(function)
 

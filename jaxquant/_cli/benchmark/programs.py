@@ -10,7 +10,7 @@ import jax
 
 from jaxquant._cli.benchmark.cases import Contestant, Problem, Setting
 from jaxquant._cli.benchmark.clock import calls_per_batch
-from jaxquant._cli.benchmark.jax_batches import in_sequence
+from jaxquant._cli.benchmark.jax_batches import one_after_another
 from jaxquant._cli.benchmark.operands import SEED, Operand
 from jaxquant._cli.benchmark.reference import UNTUNED
 
@@ -59,7 +59,7 @@ class Programs:
         problem = contestant.problem
         if contestant.route == "jax":
             argument_sets = [self._arguments(problem)] * self.calls(problem)
-            batch = in_sequence(contestant.function)
+            batch = one_after_another(contestant.function)
             self._submit(contestant, batch, [argument_sets], contestant.tuned)
         if problem.in_torch:
             return

@@ -56,6 +56,7 @@ def _row_fields(row: Row) -> dict[str, Any]:
             peer: {**_outcome_fields(outcome), "ratio": row.ratio(peer)}
             for peer, outcome in row.peers.items()
         },
+        **dict(row.facts),
     }
 
 

@@ -40,6 +40,7 @@ def row_lines(row: Row, width: int = 0) -> Iterator[str]:
     for peer, outcome in row.peers.items():
         ratio = row.ratio(peer)
         cells.append(f"{peer} {_time(outcome)}" + (f" ({_ratio(ratio, peer)})" if ratio else ""))
+    cells += [f"{name}: {value:g}" for name, value in row.facts]
     yield "   ".join(cells)
     for name, outcome in {OURS: row.ours, **row.peers}.items():
         if isinstance(outcome, Failure):

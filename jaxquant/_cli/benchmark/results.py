@@ -37,6 +37,7 @@ class Row(NamedTuple):
     case: Case
     ours: Outcome
     peers: dict[str, Outcome]
+    facts: tuple[tuple[str, float], ...] = ()  # whatever else was counted, by name
 
     def ratio(self, peer: str) -> float | None:
         """Our speed over the peer's; for the copy, our share of its bandwidth."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from jaxquant._cli.benchmark import (
     cpu_suite,
+    decoder_moe,
     decoder_suite,
     experts_suite,
     linear_suite,
@@ -25,6 +26,7 @@ SUITES = {
     decoder_suite.SUITE: decoder_suite.cases,
     experts_suite.SUITE: experts_suite.cases,
     transform_suite.SUITE: transform_suite.cases,
+    decoder_moe.SUITE: decoder_moe.cases,
 }
 
 

@@ -16,11 +16,18 @@ from jaxquant._basics.types import CODES, Array, dtype_name
 _DYNAMIC = "group", "symmetric", "amax_limit", "power_of_two"
 
 
+_DYNAMIC = "group", "symmetric", "amax_limit", "power_of_two"
+
+
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    wide = x.astype("float32")
+    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return normed.astype(x.dtype) * jnp.broadcast_to(weight, x.shape)
+
+
 def add_rms_norm(x: Array, residual: Array, weight: Array, eps: float) -> tuple[Array, Array]:
     total = x + residual
-    wide = total.astype("float32")
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return normed.astype(x.dtype) * jnp.broadcast_to(weight, x.shape), total
+    return rms_norm(total, weight, eps), total
 
 
 @jax.tree_util.register_dataclass

@@ -13,57 +13,11 @@ import numpy as np
 from jaxquant._basics.types import INTEGERS, Array, check_dtype
 from jaxquant._jax.sequence import in_sequence
 from jaxquant._jax.shortcut import with_shortcut
-from jaxquant.llama._attention import KeysAndValues, attend, rotation_at
-from jaxquant.llama._config import Config
-from jaxquant.llama._fused_step import fused_step, has_kernel
-from jaxquant.llama._linear import Linear, add_rms_norm, gated_of_norm, share_codes
-
-
-class Block(NamedTuple):
-    """`qkv` and `gate_up` hold one layer each, unless scales keep their parts from merging."""
-
-    attention_norm: Array
-    mlp_norm: Array
-    qkv: tuple[Linear, ...]
-    out: Linear
-    gate_up: tuple[Linear, ...]
-    down: Linear
-
-
-def run_block(
-    config: Config,
-    flash: bool,
-    block: Block,
-    x: Array,
-    residual: Array,
-    rotation: tuple[Array, Array],
-    past: KeysAndValues | None = None,
-    position: Array = None,
-    *,
-    fused: bool = False,
-) -> tuple[Array, Array, KeysAndValues]:
-    """The stream is `x + residual`, in and out: each sum is left to the next fused norm."""
-
-    def project(
-        parts: tuple[Linear, ...], x: Array, residual: Array, norm: Array
-    ) -> tuple[Array, Array]:
-        # Parts that quantise alike make the same call, which XLA runs once.
-        outputs, sums = zip(*(p.of_norm(x, residual, norm, config.eps) for p in parts), strict=True)
-        return jnp.concatenate(outputs, axis=-1), sums[0]
-
-    qkv, residual = project(block.qkv, x, residual, block.attention_norm)
-    if fused and past:
-        attended, present = fused_step(
-            qkv, past, rotation, position, None, window=config.window, eps=config.eps
-        )
-    else:
-        attended, present = attend(config, flash, qkv, rotation, past, position)
-    x = block.out(attended)
-    if share_codes(block.gate_up):
-        hidden, residual = gated_of_norm(block.gate_up, x, residual, block.mlp_norm, config.eps)
-        return block.down(hidden), residual, present
-    gate_up, residual = project(block.gate_up, x, residual, block.mlp_norm)
-    return block.down.of_silu(gate_up), residual, present
+from jaxquant.decoder._fused_step import has_kernel
+from jaxquant.decoder._attention import KeysAndValues
+from jaxquant.decoder._block import Block, run_block
+from jaxquant.decoder._config import Config
+from jaxquant.decoder._linear import Linear, add_rms_norm
 
 
 # Unrolled, so that blocks may differ in scheme; jitted, so that those alike are traced once.
@@ -79,7 +33,7 @@ def _run_block(config: Config, flash: bool, decoding: bool, *arguments: Any) -> 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class Cache:
-    """The keys and values of the first `length` tokens. `Llama.prefill` makes one."""
+    """The keys and values of the first `length` tokens. `Decoder.prefill` makes one."""
 
     _blocks: list[KeysAndValues]
     length: int
@@ -94,7 +48,7 @@ class Cache:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
-class Llama:
+class Decoder:
     """What `load` returns. It is a pytree: pass it to a jitted function as an argument."""
 
     _embedding: Array
@@ -136,7 +90,8 @@ class Llama:
         return logits, Cache(blocks, cache.length + 1)
 
     def __repr__(self) -> str:
-        return f"Llama({self._config.layers} layers of width {self._config.width})"
+        config = self._config
+        return f"{config.architecture.name}({config.layers} layers of width {config.width})"
 
     def _check_cache(self, cache: Cache) -> None:
         if not isinstance(cache, Cache):
@@ -177,6 +132,9 @@ class Llama:
         return tokens.astype("int32") if on_host else tokens
 
 
+Llama = Decoder  # its name in pickles
+
+
 def _as_array(token_ids: Any) -> Array:
     try:
         return np.asarray(token_ids)
@@ -190,25 +148,32 @@ def _as_array(token_ids: Any) -> Array:
         ) from None
 
 
-def hidden_states(
-    model: Llama, tokens: Array, past: list[KeysAndValues] | None = None, position: Array = 0
-) -> tuple[Array, list[KeysAndValues]]:
-    """What the head reads, `[B, T, width]`, and each block's keys and values."""
+class Pass(NamedTuple):
+    hidden: Array  # what the head reads, [B, T, width]
+    present: list[KeysAndValues]
+    expert_ids: list[Array]  # of each sparse block, [B, T, top_k]
+
+
+def run_blocks(
+    model: Decoder, tokens: Array, past: list[KeysAndValues] | None = None, position: Array = 0
+) -> Pass:
     config = model._config
     x = model._embedding.at[tokens].get(mode="fill", wrap_negative_indices=False)
     residual = jnp.zeros_like(x)
-    rotation = rotation_at(config, position + jnp.arange(tokens.shape[1]))
-    present = []
+    rotation = config.rotation_at(position + jnp.arange(tokens.shape[1]))
+    present, expert_ids = [], []
     for index, block in enumerate(model._blocks):
         arguments = block, x, residual, rotation, past and past[index], position
-        x, residual, keys_and_values = _run_block(config, model._flash, bool(past), *arguments)
+        x, residual, keys_and_values, ids = _run_block(config, model._flash, bool(past), *arguments)
         present.append(keys_and_values)
-    return add_rms_norm(x, residual, model._norm, config.eps)[0], present
+        if ids is not None:
+            expert_ids.append(ids)
+    return Pass(add_rms_norm(x, residual, model._norm, config.eps)[0], present, expert_ids)
 
 
 @jax.jit
-def _all_logits(model: Llama, tokens: Array) -> Array:
-    return model._head(hidden_states(model, tokens)[0], "float32")
+def _all_logits(model: Decoder, tokens: Array) -> Array:
+    return model._head(run_blocks(model, tokens).hidden, "float32")
 
 
 def with_capacity(past: list[KeysAndValues], capacity: int) -> list[KeysAndValues]:
@@ -217,16 +182,16 @@ def with_capacity(past: list[KeysAndValues], capacity: int) -> list[KeysAndValue
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
-def prefill(model: Llama, tokens: Array, capacity: int) -> tuple[Array, list[KeysAndValues]]:
-    hidden, present = hidden_states(model, tokens)
+def prefill(model: Decoder, tokens: Array, capacity: int) -> tuple[Array, list[KeysAndValues]]:
+    hidden, present, _ = run_blocks(model, tokens)
     return model._head(hidden[:, -1], "float32"), with_capacity(present, capacity)
 
 
 @functools.partial(jax.jit, donate_argnames="past")
 def decode(
-    model: Llama, tokens: Array, past: list[KeysAndValues], position: Array
+    model: Decoder, tokens: Array, past: list[KeysAndValues], position: Array
 ) -> tuple[Array, list[KeysAndValues]]:
-    hidden, present = hidden_states(model, tokens[:, None], past, position)
+    hidden, present, _ = run_blocks(model, tokens[:, None], past, position)
     # Under the caller's own jit, a full cache cannot raise an error.
     hidden = jnp.where(position < past[0][0].shape[1], hidden, jnp.nan)
     return model._head(hidden[:, 0], "float32"), present

@@ -1,45 +1,21 @@
 """Grouped-query attention, with rotary positions and a KV cache."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxquant._basics.types import Array
-from jaxquant.llama._config import Config
+from jaxquant.decoder._config import Config
+from jaxquant.decoder._fused_step import fused_step
+from jaxquant.decoder._linear import rms_norm
+from jaxquant.decoder._rope import Rotation, rotate
 
 # Each is [B * kv_heads, positions, head_dim]. Given a batch axis of 1, XLA copies it on a CPU.
 KeysAndValues: TypeAlias = tuple[Array, Array]
 
 _CHUNK = 128  # positions
-
-
-def _frequencies(config: Config) -> Array:
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    if config.rope_scaling is None:
-        return frequencies
-    factor, low, high, trained_context = config.rope_scaling
-    turns = trained_context * frequencies / (2 * np.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    return frequencies * (kept + (1 - kept) / factor)
-
-
-def rotation_at(config: Config, positions: Array) -> tuple[Array, Array]:
-    """Cosines and sines, each `[1, T, 1, head_dim / 2]`."""
-    angles = jnp.outer(positions.astype("float32"), _frequencies(config).astype("float32"))
-    angles = angles[None, :, None, :]
-    # XLA would otherwise work them out again for every head of every layer.
-    rotation: tuple[Array, Array] = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    return rotation
-
-
-def _rotate(x: Array, rotation: tuple[Array, Array]) -> Array:
-    cos, sin = rotation
-    first, second = jnp.split(x.astype("float32"), 2, axis=-1)
-    rotated = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
 def has_flash_attention(config: Config, like: Array) -> bool:
@@ -107,29 +83,60 @@ def _attend_from_one(q: Array, k: Array, v: Array, position: Array, window: int 
     return jax.lax.platform_dependent(*operands, cpu=_attend_in_chunks, default=_attend_at_once)
 
 
-def attend(
-    config: Config,
-    flash: bool,
-    qkv: Array,
-    rotation: tuple[Array, Array],
-    past: KeysAndValues | None,
-    position: Array,
-) -> tuple[Array, KeysAndValues]:
-    """Attends over a whole sequence; or, given `past`, from one token at `position`."""
-    batch, length, _ = qkv.shape
-    heads = qkv.reshape(batch, length, -1, config.head_dim)
-    q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
-    dtype = attention_dtype(flash, qkv.dtype)
-    q, k, v = (each.astype(dtype) for each in (_rotate(q, rotation), _rotate(k, rotation), v))
-    cached = -1, length, config.head_dim
-    present = k.swapaxes(1, 2).reshape(cached), v.swapaxes(1, 2).reshape(cached)
-    if past is None:
-        kernel: Any = "cudnn" if flash else "xla"
-        out = jax.nn.dot_product_attention(q, k, v, is_causal=config.causal, implementation=kernel)
-    else:
-        present = (
-            jax.lax.dynamic_update_slice_in_dim(past[0], present[0], position, axis=1),
-            jax.lax.dynamic_update_slice_in_dim(past[1], present[1], position, axis=1),
+def _as_cached(heads: Array) -> Array:
+    return heads.swapaxes(1, 2).reshape(-1, heads.shape[1], heads.shape[3])
+
+
+class Attention(NamedTuple):
+    """A block's attention. Each method takes `qkv` `[B, T, all heads * head_dim]`."""
+
+    config: Config
+    flash: bool
+    window: int | None  # how many tokens each one sees, its own included
+    head_norms: tuple[Array, Array] | None
+    rotation: Rotation
+
+    def whole(self, qkv: Array) -> tuple[Array, KeysAndValues]:
+        """Attends over a whole sequence."""
+        q, k, v = self._heads(qkv)
+        window = self.window if self.window and self.window < qkv.shape[1] else None
+        out = jax.nn.dot_product_attention(
+            q,
+            k,
+            v,
+            is_causal=self.config.causal,
+            local_window_size=(window - 1, 0) if window else None,
+            implementation="cudnn" if self.flash else "xla",
         )
-        out = _attend_from_one(q, *present, position, config.window)
-    return out.reshape(batch, length, -1).astype(qkv.dtype), present
+        return out.reshape(*qkv.shape[:2], -1).astype(qkv.dtype), (_as_cached(k), _as_cached(v))
+
+    def step(self, qkv: Array, past: KeysAndValues, position: Array) -> tuple[Array, KeysAndValues]:
+        """Attends from one token at `position`, which it adds to the cache."""
+        q, k, v = self._heads(qkv)
+        present = (
+            jax.lax.dynamic_update_slice_in_dim(past[0], _as_cached(k), position, axis=1),
+            jax.lax.dynamic_update_slice_in_dim(past[1], _as_cached(v), position, axis=1),
+        )
+        out = _attend_from_one(q, *present, position, self._step_window)
+        return out.reshape(len(qkv), 1, -1).astype(qkv.dtype), present
+
+    def fused_step(
+        self, qkv: Array, past: KeysAndValues, position: Array
+    ) -> tuple[Array, KeysAndValues]:
+        """The same as one kernel, on Hopper."""
+        operands = qkv, past, self.rotation, position, self.head_norms
+        return fused_step(*operands, window=self._step_window, eps=self.config.eps)
+
+    @property
+    def _step_window(self) -> int | None:
+        return self.window or self.config.cache_window
+
+    def _heads(self, qkv: Array) -> list[Array]:
+        config = self.config
+        heads = qkv.reshape(*qkv.shape[:2], -1, config.head_dim)
+        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
+        if self.head_norms:
+            q_norm, k_norm = self.head_norms
+            q, k = rms_norm(q, q_norm, config.eps), rms_norm(k, k_norm, config.eps)
+        dtype = attention_dtype(self.flash, qkv.dtype)
+        return [a.astype(dtype) for a in (rotate(q, self.rotation), rotate(k, self.rotation), v)]

@@ -1,4 +1,4 @@
-"""`jaxquant.llama`, on tiny checkpoints."""
+"""`jaxquant.decoder`, on tiny checkpoints."""
 
 import copy
 import functools
@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant import checkpoint, llama
-from jaxquant.llama import _attention, _greedy, _model
+from jaxquant import checkpoint, decoder
+from jaxquant.decoder import _attention, _generation, _model
 
 from support import data
 from support.checkpoints import (
@@ -46,7 +46,7 @@ def assert_same_logits(on, found, tiny):
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if "method" not in name])
 def test_logits_are_those_of_the_unfused_unmerged_model(on, variant, tmp_path):
     tiny = VARIANTS[variant]()
-    logits = on.get(llama.load(tiny.save(tmp_path))(TOKENS))
+    logits = on.get(decoder.load(tiny.save(tmp_path))(TOKENS))
     assert (logits.shape, logits.dtype) == ((*TOKENS.shape, VOCABULARY), np.float32)
     assert_same_logits(on, logits, tiny)
 
@@ -71,11 +71,11 @@ def test_every_layer_quantises_its_input_as_the_config_says(on, spec, fields, ke
     tiny = tiny_llama(quantization_config=fields).quantize("_proj", spec)
     for _, _, own in tiny.layers.values():
         own.update(keywords)
-    assert_same_logits(on, on.get(llama.load(tiny.save(tmp_path))(TOKENS)), tiny)
+    assert_same_logits(on, on.get(decoder.load(tiny.save(tmp_path))(TOKENS)), tiny)
 
 
 def test_a_scheme_quantises_a_float_checkpoint(on, tmp_path):
-    model = llama.load(tiny_llama().save(tmp_path), "fp8-block")
+    model = decoder.load(tiny_llama().save(tmp_path), "fp8-block")
     assert_same_logits(on, on.get(model(TOKENS)), VARIANTS["fp8-block"]())
 
 
@@ -96,7 +96,7 @@ def test_a_scheme_quantises_a_float_checkpoint(on, tmp_path):
     ],
 )
 def test_layers_merge_as_far_as_their_scales_allow(tiny, parts, tmp_path):
-    block = llama.load(tiny().save(tmp_path))._blocks[0]
+    block = decoder.load(tiny().save(tmp_path))._blocks[0]
     assert tuple([p.weight.shape[0] for p in each] for each in (block.qkv, block.gate_up)) == parts
 
 
@@ -111,7 +111,7 @@ def test_llama_3_matches_transformers(key, tmp_path):
     tiny_llama(tie_word_embeddings=False, attention_bias=True, **{key: rope}).save(tmp_path)
     theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path)(torch.tensor(TOKENS))
     assert (
-        relative_error(np.asarray(llama.load(tmp_path)(TOKENS)), theirs.logits.detach().numpy())
+        relative_error(np.asarray(decoder.load(tmp_path)(TOKENS)), theirs.logits.detach().numpy())
         < 1e-5
     )
 
@@ -137,7 +137,7 @@ TRAINED = "original_max_position_embeddings"
 def test_a_config_means_what_it_does_in_transformers(fields, tmp_path):
     transformers = pytest.importorskip("transformers")
     torch = pytest.importorskip("torch")
-    model = llama.load(tiny_llama(**fields).save(tmp_path))
+    model = decoder.load(tiny_llama(**fields).save(tmp_path))
     theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
     whole = theirs(torch.tensor(TOKENS))
     assert relative_error(np.asarray(model(TOKENS)), whole.logits.numpy()) < 1e-5
@@ -161,7 +161,7 @@ def test_a_config_means_what_it_does_in_transformers(fields, tmp_path):
 )
 def test_a_field_that_would_be_ignored_is_refused(fields, tmp_path):
     with pytest.raises(checkpoint.CheckpointError, match=f"config.json: {next(iter(fields))} is"):
-        llama.load(tiny_llama(**fields).save(tmp_path))
+        decoder.load(tiny_llama(**fields).save(tmp_path))
 
 
 @pytest.mark.parametrize("window", [None, 150])
@@ -181,7 +181,7 @@ def test_a_long_cache_is_read_in_chunks(window):
 
 @pytest.mark.only("cpu")
 def test_the_unused_part_of_a_long_cache_is_not_read(on, tmp_path):
-    model = llama.load(tiny_llama(max_position_embeddings=4096).save(tmp_path))
+    model = decoder.load(tiny_llama(max_position_embeddings=4096).save(tmp_path))
     _, cache = model.prefill(TOKENS[:, :-1], 4096)
     poisoned = jax.tree.map(lambda a: a.at[:, 128:].set(np.nan) if np.ndim(a) else a, cache)
     logits, _ = model.decode(TOKENS[:, -1], poisoned)
@@ -191,14 +191,14 @@ def test_the_unused_part_of_a_long_cache_is_not_read(on, tmp_path):
 def test_the_cache_of_greedy_decoding_grows_with_the_text(on, tmp_path, monkeypatch):
     capacities = []
 
-    def advance(model, state, *static, real=_greedy.advance):
+    def advance(model, state, *static, real=_generation.advance):
         capacities.append(state.past[0][0].shape[1])
         return real(model, state, *static)
 
-    monkeypatch.setattr(_greedy, "_FIRST_ROOM", 16)
-    monkeypatch.setattr(_greedy, "advance", advance)
+    monkeypatch.setattr(_generation, "_FIRST_ROOM", 16)
+    monkeypatch.setattr(_generation, "advance", advance)
     tiny = tiny_llama()
-    bursts = list(_greedy.greedy(llama.load(tiny.save(tmp_path)), [5, 6, 7], 49, 1))
+    bursts = list(_generation.generate(decoder.load(tiny.save(tmp_path)), [5, 6, 7], 49))
     assert list(dict.fromkeys(capacities)) == [3 + 16, 3 + 32, 3 + 48]
     assert sum(burst.waited_for_compiler for burst in bursts) == 3
     ids, logprobs = np.array([step for burst in bursts for step in burst])[..., 0].T
@@ -207,7 +207,7 @@ def test_the_cache_of_greedy_decoding_grows_with_the_text(on, tmp_path, monkeypa
 
 
 def test_a_spent_cache_is_named_and_a_copy_is_not_spent(tmp_path):
-    model = llama.load(tiny_llama().save(tmp_path))
+    model = decoder.load(tiny_llama().save(tmp_path))
     _, cache = model.prefill(TOKENS[:, :5], 12)
     kept = copy.deepcopy(cache)
     logits, _ = model.decode(TOKENS[:, 5], cache)
@@ -219,7 +219,7 @@ def test_a_spent_cache_is_named_and_a_copy_is_not_spent(tmp_path):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
 def test_cached_decoding_is_the_full_pass(on, dtype, tolerance, tmp_path):
     tiny = tiny_llama()
-    model = llama.load(tiny.save(tmp_path), dtype=dtype)
+    model = decoder.load(tiny.save(tmp_path), dtype=dtype)
     expected = tiny.logits(TOKENS)
     logits, cache = model.prefill(TOKENS[:, :5], capacity=12)
     programs = _model.decode._cache_size()
@@ -232,25 +232,25 @@ def test_cached_decoding_is_the_full_pass(on, dtype, tolerance, tmp_path):
         model.decode([0], cache)
     with pytest.raises(ValueError, match="cache is full"):
         model.decode(TOKENS[:, 0], cache)
-    assert np.isnan(jax.jit(llama.Llama.decode)(model, TOKENS[:, 0], cache)[0]).all()
+    assert np.isnan(jax.jit(decoder.Decoder.decode)(model, TOKENS[:, 0], cache)[0]).all()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_activations_stay_close(on, dtype, tmp_path):
     tiny = VARIANTS["int8"]()
-    logits = on.get(llama.load(tiny.save(tmp_path), dtype=dtype)(TOKENS))
+    logits = on.get(decoder.load(tiny.save(tmp_path), dtype=dtype)(TOKENS))
     assert relative_error(logits, tiny.logits(TOKENS)) < 0.05
 
 
 def test_parts_that_cannot_merge_still_share_one_fused_norm(on, tmp_path):
-    model = llama.load(VARIANTS["fp8-block"]().save(tmp_path))
-    text = jax.jit(llama.Llama.__call__).lower(model, TOKENS).compile().as_text()
+    model = decoder.load(VARIANTS["fp8-block"]().save(tmp_path))
+    text = jax.jit(decoder.Decoder.__call__).lower(model, TOKENS).compile().as_text()
     assert len(re.findall(r'custom_call_target="jaxquant_quantize', text)) == 2 * 2
     assert len(re.findall(r'custom_call_target="jaxquant_gated_matmul', text)) == 2
 
 
 def test_bad_arguments_are_refused(tmp_path):
-    model = llama.load(VARIANTS["int8"]().save(tmp_path))
+    model = decoder.load(VARIANTS["int8"]().save(tmp_path))
     for tokens, error, message in [
         (TOKENS[0], ValueError, r"must be \[B, T\]"),
         ([[1, 2, 3], [4]], ValueError, "prompts of different lengths, from 1 to 3 tokens"),
@@ -270,12 +270,12 @@ def test_bad_arguments_are_refused(tmp_path):
     logits, cache = model.prefill(TOKENS, jax.numpy.int32(12))
     with pytest.raises(TypeError, match="cache must be what prefill returned, got tuple"):
         model.decode(TOKENS[:, 0], (logits, cache))
-    deeper = llama.Cache(cache._blocks * 2, 5)
+    deeper = decoder.Cache(cache._blocks * 2, 5)
     narrower = jax.tree.map(lambda a: a[..., :2] if np.ndim(a) else 5, cache)
     for other in (deeper, narrower):
         with pytest.raises(ValueError, match="a model of another shape"):
             model.decode(TOKENS[:, 0], other)
     with pytest.raises(ValueError, match="scheme must be"):
-        llama.load(tmp_path, "int4")
+        decoder.load(tmp_path, "int4")
     with pytest.raises(checkpoint.CheckpointError, match="already quantised"):
-        llama.load(tmp_path, "fp8")
+        decoder.load(tmp_path, "fp8")
