@@ -1,7 +1,7 @@
 """Measures what quantisation costs a decoder: as a whole, and layer by layer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,24 +37,37 @@ def windows_of(tokens: Sequence[int], longest: int) -> list[Window]:
 
 
 @jax.jit
-def final_states(model: Decoder, window: Window) -> Array:
+def _final_states(model: Decoder, window: Window) -> Array:
     """Far smaller than the logits, which the head makes from them when they are needed."""
     return run_blocks(model, window.tokens).hidden
 
 
 @jax.jit
-def _losses(head: Linear, exact: Array, found: Array, window: Window) -> Array:
-    exact, found = (jax.nn.log_softmax(head(states, "float32")) for states in (exact, found))
+def _losses(heads: tuple[Linear, Linear], exact: Array, found: Array, window: Window) -> Array:
+    pairs = zip(heads, (exact, found), strict=True)
+    exact, found = (jax.nn.log_softmax(head(states, "float32")) for head, states in pairs)
     surprise = -jnp.take_along_axis(found, window.next_tokens[..., None], axis=-1)[..., 0]
     divergence = (jnp.exp(exact) * (exact - found)).sum(axis=-1)
     return jnp.stack([each.sum(where=window.counted) for each in (surprise, divergence)])
 
 
+class Reading(NamedTuple):
+    """What a model has made of a text."""
+
+    head: Linear
+    states: list[Array]  # for each window
+
+    @classmethod
+    def of(cls, model: Decoder, windows: Iterable[Window]) -> "Reading":
+        return cls(model._head, [_final_states(model, window) for window in windows])
+
+
 def perplexity_and_kl(
-    head: Linear, exact: Sequence[Array], found: Sequence[Array], windows: Sequence[Window]
+    exact: Reading, found: Reading, windows: Sequence[Window]
 ) -> tuple[float, float]:
-    """Of the final states `found`; the KL is from the `exact` ones, in nats a token."""
-    sums = sum(_losses(head, *each) for each in zip(exact, found, windows, strict=True))
+    """Of `found`; the KL is from `exact`, in nats a token."""
+    each_window = zip(exact.states, found.states, windows, strict=True)
+    sums = sum(_losses((exact.head, found.head), *each) for each in each_window)
     surprise, divergence = np.asarray(sums, "float64") / sum(w.counted.sum() for w in windows)
     return float(np.exp(surprise)), float(divergence)
 

@@ -20,6 +20,11 @@ def model_parser(commands: Any, name: str, summary: str) -> argparse.ArgumentPar
     return parser
 
 
+def add_skip(parser: argparse.ArgumentParser) -> None:
+    summary = "layers to leave in float, such as '*.down_proj'; may be repeated"
+    parser.add_argument("--skip", action="append", default=[], metavar="GLOB", help=summary)
+
+
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, got {text!r}")

@@ -3,26 +3,33 @@
 import argparse
 import itertools
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxquant._api.weights import SCHEMES
 from jaxquant._basics.extras import progress, require
 from jaxquant._basics.files import replacing
-from jaxquant._basics.groups import group_counts
+from jaxquant._basics.groups import PER_ROW, group_counts
 from jaxquant._cli import accuracy
-from jaxquant._cli.arguments import UsageError, count, model_parser, writable_file
-from jaxquant._cli.convert import is_quantized
+from jaxquant._cli.arguments import UsageError, add_skip, count, model_parser, writable_file
+from jaxquant._cli.linear_layers import Choice, choose_layers
 from jaxquant._cli.tokenizer import Tokenizer
 from jaxquant.checkpoint._reader import Reader
+from jaxquant.checkpoint._shards import Entry
 from jaxquant.checkpoint._source import CheckpointError, Source, read_prefixes
+from jaxquant.decoder import Decoder
 from jaxquant.decoder._config import Config
 from jaxquant.decoder._config_file import read_config
 from jaxquant.decoder._loading import open_decoder, read_decoder
+from jaxquant.decoder._tensors import sparse_module
 
 WINDOW = 512
 _WORST_LAYERS = 5
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
+_SHARED_FIELDS = ("model_type", "vocabulary", "width", "layers", "causal")
+
+Opened = tuple[Reader, Config]
 
 
 class Result(NamedTuple):
@@ -33,55 +40,95 @@ class Result(NamedTuple):
     layer_errors: dict[str, float]
 
 
-def _megabytes(reader: Reader, scheme: str | None) -> float:
+def _megabytes(reader: Reader, scheme: str | None = None, quantized: Container[str] = ()) -> float:
     """Of the checkpoint, as it is or as `convert` would write it."""
-    return 1e-6 * sum(
-        math.prod(entry.shape) + 4 * math.prod(group_counts(entry.shape, SCHEMES[scheme][1]))
-        if scheme and is_quantized(name)
-        else entry.nbytes
-        for name, entry in reader.entries.items()
-    )
+
+    def size(entry: Entry) -> int:
+        own = reader.schemes.get(entry.name)
+        if not (own or (scheme and entry.name in quantized)):
+            return entry.nbytes
+        group = (own.weight_group or PER_ROW) if own else SCHEMES[str(scheme)][1]
+        return math.prod(entry.shape) + 4 * math.prod(group_counts(entry.shape, group))
+
+    return 1e-6 * sum(map(size, reader.entries.values()))
 
 
-def measure(reader: Reader, config: Config, tokens: list[int], schemes: list[str]) -> list[Result]:
+def _by_stored_names(reader: Reader, errors: dict[str, float], skip: set[str]) -> dict[str, float]:
+    """The layers that are not skipped, under the names that `--skip` would know them by."""
+    found = {}
+    for layer, error in errors.items():
+        weight = f"{layer}.weight"
+        if layer.endswith(accuracy.EXPERTS):
+            layer = sparse_module(reader, int(layer.split(".")[2])) + ".experts"
+            weight = reader.experts[layer].names[0]
+        if weight not in skip:
+            found[layer] = error
+    return found
+
+
+def measure(
+    floats: Opened, tokens: list[int], schemes: list[str], choice: Choice, others: list[Opened]
+) -> list[Result]:
     """The float model's result comes first. Only one model is in memory at a time."""
+    (reader, config), skip = floats, set(choice.floats)
     windows = accuracy.windows_of(tokens, min(WINDOW, config.context))
     model = read_decoder(reader, config, lay_out=lambda weight: weight)
-    head = model._head
-    exact = [accuracy.final_states(model, window) for window in progress(windows, "Float")]
+    exact = accuracy.Reading.of(model, progress(windows, "Float"))
     errors = accuracy.layer_errors(model, schemes, progress(windows, "Layers"))
-    losses = accuracy.perplexity_and_kl(head, exact, exact, windows)
-    results = [Result(model._embedding.dtype.name, _megabytes(reader, None), *losses, {})]
+    losses = accuracy.perplexity_and_kl(exact, exact, windows)
+    results = [Result(model._embedding.dtype.name, _megabytes(reader), *losses, {})]
+    del model
+
+    def losses_of(name: str, model: Decoder) -> tuple[float, float]:
+        found = accuracy.Reading.of(model, progress(windows, name))
+        return accuracy.perplexity_and_kl(exact, found, windows)
+
     for scheme in schemes:
-        del model
-        model = read_decoder(reader, config, scheme)
-        found = [accuracy.final_states(model, window) for window in progress(windows, scheme)]
-        losses = accuracy.perplexity_and_kl(head, exact, found, windows)
-        results.append(Result(scheme, _megabytes(reader, scheme), *losses, errors[scheme]))
+        losses = losses_of(scheme, read_decoder(reader, config, scheme, skip=skip))
+        size = _megabytes(reader, scheme, set(choice.quantized))
+        results.append(
+            Result(scheme, size, *losses, _by_stored_names(reader, errors[scheme], skip))
+        )
+    for other in others:
+        name = other[0].source_name
+        results.append(
+            Result(name, _megabytes(other[0]), *losses_of(name, read_decoder(*other)), {})
+        )
     return results
 
 
+def _open_other(name: str, config: Config) -> Opened:
+    source = Source(name)
+    theirs = read_config(source)
+    for field in _SHARED_FIELDS:
+        if (own := getattr(theirs, field)) != getattr(config, field):
+            cause = f"is of another model: its {field} is {own}, not {getattr(config, field)}"
+            raise CheckpointError(source.name, cause)
+    return open_decoder(source, to_quantize=False)
+
+
 def _print(results: list[Result]) -> None:
-    print(f"{'':<10}{'size':>12}{'perplexity':>12}{'KL':>10}")
+    width = max(9, *(len(result.name) for result in results)) + 1
+    print(f"{'':<{width}}{'size':>12}{'perplexity':>12}{'KL':>10}")
     for name, megabytes, perplexity, kl, _ in results:
-        print(f"{name:<10}{megabytes:>9.1f} MB{perplexity:>12.3f}{kl:>10.4f}")
+        print(f"{name:<{width}}{megabytes:>9.1f} MB{perplexity:>12.3f}{kl:>10.4f}")
     print("\nLayers that lose most (the relative error of each one's output):")
-    for result in results[1:]:
+    for result in (result for result in results if result.layer_errors):
         print(result.name)
         worst = sorted(result.layer_errors.items(), key=lambda pair: -pair[1])
         for layer, error in worst[:_WORST_LAYERS]:
             print(f"  {layer:<40}{error:>7.2%}")
 
 
-def _plot(results: list[Result], config: Config, title: str, path: Path, suffix: str) -> None:
+def _plot(results: list[Result], title: str, path: Path, suffix: str) -> None:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     whole, by_layer = figure.subplots(1, 2, width_ratios=(2, 3))
     for index, (name, megabytes, perplexity, kl, errors) in enumerate(results):
         label = f"{name}\n{megabytes:.0f} MB\nppl {perplexity:.2f}"
-        whole.bar_label(whole.bar(label, kl, color=f"C{index}"), fmt="%.4f")
+        whole.bar_label(whole.bar(label.replace("$", r"\$"), kl, color=f"C{index}"), fmt="%.4f")
         if errors:
-            blocks = [position * config.layers / len(errors) for position in range(len(errors))]
+            blocks = [int(layer.split(".")[2]) for layer in errors]
             percent = [100 * error for error in errors.values()]
             by_layer.plot(blocks, percent, ".", color=f"C{index}", label=name)
     whole.set(ylabel="KL from the float model (nats a token)")
@@ -116,19 +163,21 @@ def run(arguments: argparse.Namespace) -> int:
     used = tokens[: arguments.max_tokens]
     if len(used) < 2:
         raise CheckpointError(arguments.text, f"gives {len(used)} tokens, and it takes at least 2")
-    reader, config = open_decoder(source, to_quantize=True)
+    floats = open_decoder(source, to_quantize=True)
+    choice = choose_layers(floats[0], arguments.skip)
+    others = [_open_other(name, config) for name in dict.fromkeys(arguments.against)]
 
     extent = f"{len(used)}" if used == tokens else f"the first {len(used)}"
     title = f"{source.name}, on {extent} tokens of {arguments.text}"
     print(title, end="\n\n", flush=True)
-    results = measure(reader, config, used, list(dict.fromkeys(arguments.scheme or SCHEMES)))
+    results = measure(floats, used, [*dict.fromkeys(arguments.scheme or SCHEMES)], choice, others)
     for result in results:
         if math.isnan(result.perplexity) or math.isnan(result.kl):
             cause = f"the model's logits are not finite in {result.name}"
             raise CheckpointError(source.name, cause)
     _print(results)
     if plot:
-        _plot(results, config, title, plot, suffix)
+        _plot(results, title, plot, suffix)
     return 0
 
 
@@ -137,6 +186,9 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument
     add("--text", required=True, metavar="FILE", help="text like that which the model will see")
     add("--scheme", choices=SCHEMES, action="append", help="may be repeated (default: all)")
+    add_skip(parser)
+    summary = "also measure this checkpoint of the same model; may be repeated"
+    add("--against", action="append", default=[], metavar="CHECKPOINT", help=summary)
     add("--max-tokens", type=count, default=2048, metavar="N", help="default: %(default)s")
     add("--plot", metavar="FILE", help=f"also save a plot: {', '.join(_PLOT_FORMATS)}")
     parser.set_defaults(run=run)

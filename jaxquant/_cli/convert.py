@@ -1,12 +1,11 @@
-"""`jaxquant convert`: a float Llama checkpoint as a compressed-tensors one."""
+"""`jaxquant convert`: a float checkpoint as a compressed-tensors one."""
 
 import argparse
-import codecs
 import contextlib
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,43 +13,72 @@ import numpy as np
 import jaxquant as jq
 from jaxquant._api.weights import SCHEMES
 from jaxquant._basics.extras import progress
-from jaxquant._basics.groups import ACTIVATION_BLOCK, BLOCK, PER_ROW
+from jaxquant._basics.groups import ACTIVATION_BLOCK, PER_ROW
 from jaxquant._basics.types import Array
-from jaxquant._cli.arguments import model_parser
+from jaxquant._cli.arguments import add_skip, model_parser
+from jaxquant._cli.linear_layers import Choice, choose_layers, path_of
+from jaxquant._cli.other_readers import Conversion, ignore_list, objections
 from jaxquant.checkpoint._codes import Codes
+from jaxquant.checkpoint._experts import is_transposed
+from jaxquant.checkpoint._other_files import copy_other_files
 from jaxquant.checkpoint._reader import Reader
-from jaxquant.checkpoint._source import TEXT_FILES, CheckpointError, Source, read_text
+from jaxquant.checkpoint._shards import Entry
+from jaxquant.checkpoint._source import Source
 from jaxquant.checkpoint._writer import new_folder, write_checkpoint
-from jaxquant.decoder._loading import open_decoder
+
+_NUMBERED_EXPERTS = ("kimi_linear", "lfm2_moe", "minimax", "minimax_m2", "mixtral", "phimoe")
 
 
-def is_quantized(tensor_name: str) -> bool:
-    return tensor_name.endswith("_proj.weight")
+def _read_finite(entry: Entry) -> Array:
+    tensor = entry.read()
+    may_be_infinite = not entry.name.endswith((".weight", ".bias", "_proj"))  # a mask or a bound
+    if (np.isnan(tensor) if may_be_infinite else ~np.isfinite(tensor)).any():
+        raise entry.error("holds a NaN or an infinity")
+    return tensor
 
 
-def _layers(reader: Reader, scheme: str) -> Iterator[tuple[str, Array | Codes]]:
+def _matrices(reader: Reader, name: str, tensor: Array) -> Iterator[tuple[str, Array]]:
+    """The linear layers in a tensor. compressed-tensors stores fused experts one by one."""
+    if tensor.ndim == 2:
+        yield path_of(name), tensor
+        return
+    prefix, _, kind = path_of(name).rpartition(".")
+    is_numbered = reader.config.get("model_type") in _NUMBERED_EXPERTS
+    gate, up, down = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
+    kinds = [down] if kind == "down_proj" else [gate, up]
+    for index, expert in enumerate(tensor):
+        parts = np.split(expert.T if is_transposed(reader.entries, name) else expert, len(kinds))
+        for own_kind, part in zip(kinds, parts, strict=True):
+            yield f"{prefix}.{index}.{own_kind}", part
+
+
+def _conversion(reader: Reader, choice: Choice, scheme: str) -> Conversion:
+    shapes = {name: entry.shape for name, entry in reader.entries.items()}
+    quantized = {
+        layer: matrix.shape
+        for name in choice.quantized
+        for layer, matrix in _matrices(reader, name, np.broadcast_to(0, shapes[name]))  # no memory
+    }
+    floats = {path_of(name): shapes[name] for name in choice.floats}
+    splits_experts = any(len(shapes[name]) == 3 for name in choice.quantized)
+    return Conversion(
+        scheme, str(reader.config.get("model_type")), quantized, floats, splits_experts
+    )
+
+
+def _layers(reader: Reader, choice: Choice, scheme: str) -> Iterator[tuple[str, Array | Codes]]:
+    quantized = set(choice.quantized)
+    group = ACTIVATION_BLOCK if scheme == "fp8-block" else PER_ROW
     for name, entry in progress(reader.entries.items(), "Converting"):
-        if not is_quantized(name):
-            if not np.isfinite(tensor := entry.read()).all():
-                raise entry.error("holds a NaN or an infinity")
-            yield name, tensor
+        if name not in quantized:
+            yield name, _read_finite(entry)
             continue
-        weight = jq.quantize_weight(entry.read(), scheme, contract_axes=1)
-        if not np.isfinite(scale := np.asarray(weight.scale)).all():
-            raise entry.error("holds a NaN or an infinity")
-        group = ACTIVATION_BLOCK if scheme == "fp8-block" else PER_ROW
-        yield name, Codes(np.asarray(weight.values), scale, weight.group, {"group": group})
-
-
-def _copy_without_mark(path: Path, copy: Path) -> None:
-    """Other readers fail on a byte-order mark, or put it in the prompt."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:  # which would otherwise be taken for a fault of OUT
-        raise CheckpointError(path, error.strerror) from error
-    marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-    is_marked = path.suffix != ".model" and data.startswith(marks)
-    copy.write_bytes(read_text(path).encode() if is_marked else data)
+        for layer, matrix in _matrices(reader, name, entry.read()):
+            weight = jq.quantize_weight(matrix, scheme, contract_axes=1)
+            if not np.isfinite(scale := np.asarray(weight.scale)).all():
+                raise entry.error("holds a NaN or an infinity")
+            codes = Codes(np.asarray(weight.values), scale, weight.group, {"group": group})
+            yield f"{layer}.weight", codes
 
 
 @contextlib.contextmanager
@@ -70,20 +98,17 @@ def run(arguments: argparse.Namespace) -> int:
     scheme = arguments.scheme
     source = Source(arguments.source, arguments.revision)
     with _unwinding_on_signals(), new_folder(arguments.out) as folder:
-        reader, config = open_decoder(source, to_quantize=True)
-        for name in TEXT_FILES:
-            if source.find(name):
-                _copy_without_mark(source.file(name), folder / name)
-        size = write_checkpoint(folder, source.config, _layers(reader, scheme), ["lm_head"])
-
-    shapes = config.linear_shapes()
-    print(f"{arguments.out}: {len(shapes) * config.layers} layers in {scheme}, {size / 1e6:.1f} MB")
-    if scheme == "fp8-block" and any(k % BLOCK for _, k in shapes.values()):
-        print(
-            f"note: a layer's input width is no multiple of {BLOCK}, so transformers cannot run "
-            "this checkpoint; jaxquant can",
-            file=sys.stderr,
+        reader = Reader.of_floats(source)
+        choice = choose_layers(reader, arguments.skip)
+        result = _conversion(reader, choice, scheme)
+        copy_other_files(source, folder)
+        size = write_checkpoint(
+            folder, source.config, _layers(reader, choice, scheme), ignore_list(result)
         )
+
+    print(f"{arguments.out}: {len(result.quantized)} layers in {scheme}, {size / 1e6:.1f} MB")
+    for objection in objections(result):
+        warnings.warn(objection, stacklevel=1)
     return 0
 
 
@@ -91,4 +116,5 @@ def add_parser(commands: Any) -> None:
     parser = model_parser(commands, "convert", "write a compressed-tensors checkpoint")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--scheme", choices=SCHEMES, required=True)
+    add_skip(parser)
     parser.set_defaults(run=run)

@@ -21,6 +21,7 @@ from jaxquant._ops.framework import NO_CUDA_MESSAGE
 from jaxquant._ops.operation import Operation, Spec
 
 _NATIVE = {each.name: each for each in _core.operations()}
+_XLA_NAMES = {"cpu": "cpu", "cuda": "CUDA"}
 TARGETS = {name: f"jaxquant_{name}_v{each.version}" for name, each in _NATIVE.items()}
 
 KERNEL = Primitive("jaxquant_kernel")
@@ -71,8 +72,10 @@ def _attribute(value: bool | int | float | str) -> Any:
     return np.float64(value) if isinstance(value, float) else np.int64(value)
 
 
-def native_call(call: Call, avals: Sequence[Any]) -> NativeCall:
+def native_call(call: Call, avals: Sequence[Any], platform: str) -> NativeCall:
+    """`platform` is JAX's name for it: "cpu" or "cuda"."""
     native = _NATIVE[call.operation.name]
+    RULES[call.operation].check_platform(call.options, platform)
     outputs = call.outputs(avals)
     written = outputs.results + outputs.scratch
     bits = [bit for name, bit in native.inputs if name in call.names]
@@ -83,10 +86,9 @@ def native_call(call: Call, avals: Sequence[Any]) -> NativeCall:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, call: Call) -> Any:
-    RULES[call.operation].check_platform(call.options, platform)
-    if platform not in _NATIVE[call.operation.name].xla_handlers():
+    name, attributes, written, _ = native_call(call, ctx.avals_in, platform)
+    if _XLA_NAMES[platform] not in _NATIVE[name].xla_handlers():
         raise ValueError(NO_CUDA_MESSAGE)
-    name, attributes, written, _ = native_call(call, ctx.avals_in)
     lower = jax.ffi.ffi_lowering(TARGETS[name])
     return lower(ctx.replace(avals_out=written), *operands, **attributes)[: len(ctx.avals_out)]
 
@@ -97,5 +99,5 @@ for _name, _target in TARGETS.items():
 
 KERNEL.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[KERNEL] = _batch
-mlir.register_lowering(KERNEL, functools.partial(_lower, "cpu"), platform="cpu")
-mlir.register_lowering(KERNEL, functools.partial(_lower, "CUDA"), platform="cuda")
+for _platform in _XLA_NAMES:
+    mlir.register_lowering(KERNEL, functools.partial(_lower, _platform), platform=_platform)

@@ -114,7 +114,7 @@ class _Interpreter:
         if _only_reshapes(eqn):
             return [inputs[0]._replace(shape=written[0].shape)]
         if primitive is KERNEL and not is_empty:
-            return self._hold_back(native_call(params["call"], avals), inputs)
+            return self._hold_back(native_call(params["call"], avals, self._platform), inputs)
         if primitive.name == "ffi_call" and params["target_name"] in _NAMES and not is_empty:
             attributes, aliases = dict(params["attributes"]), dict(params["input_output_aliases"])
             call = NativeCall(_NAMES[params["target_name"]], attributes, written, aliases)

@@ -15,7 +15,7 @@ from jaxquant.checkpoint._codes import Codes, on_device
 from jaxquant.checkpoint._rules import Scheme
 from jaxquant.checkpoint._schemes import rules_of
 from jaxquant.checkpoint._shards import Entry, find_entries
-from jaxquant.checkpoint._source import CONFIG, Source
+from jaxquant.checkpoint._source import CONFIG, CheckpointError, Source
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # despite its name, the second multiplies too
 _INPUT_SCALES = ("activation_scale", "input_scale")
@@ -57,7 +57,7 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self.config = source.config
-        self._source_name = source.name
+        self.source_name = source.name
         self._rules = rules_of(source)
         self.entries = find_entries(source)
         self.schemes: dict[str, Scheme] = {}
@@ -126,10 +126,17 @@ class Reader:
         gate, up, down = (_experts.stack([*map(self.stored, part)]) for part in experts.parts)
         return _experts.join(gate, up), down, keywords
 
+    @classmethod
+    def of_floats(cls, source: Source) -> "Reader":
+        if rules_of(source).targets:
+            cause = "the checkpoint is already quantised, and a scheme needs a float one"
+            raise CheckpointError(source.config_path, cause)
+        return cls(source)
+
     def _warn(self, cause: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
-            warnings.warn(f"{self._source_name}: {cause}", stacklevel=4)
+            warnings.warn(f"{self.source_name}: {cause}", stacklevel=4)
 
     def _expert_keywords(self, scheme: Scheme) -> QuantizeKeywords:
         if scheme.static:

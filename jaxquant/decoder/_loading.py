@@ -1,6 +1,6 @@
 """Builds the decoder from a checkpoint, one block at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,7 @@ from jaxquant._basics.extras import progress
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
 from jaxquant.checkpoint._codes import on_device
 from jaxquant.checkpoint._reader import Reader
-from jaxquant.checkpoint._schemes import rules_of
-from jaxquant.checkpoint._source import CheckpointError, Source
+from jaxquant.checkpoint._source import Source
 from jaxquant.decoder._attention import has_flash_attention
 from jaxquant.decoder._block import Block
 from jaxquant.decoder._config import (
@@ -35,12 +34,7 @@ from jaxquant.decoder._tensors import check_tensors, embedding_name, sparse_modu
 def open_decoder(source: Source, *, to_quantize: bool) -> tuple[Reader, Config]:
     """Checks that the checkpoint holds just the tensors that its config calls for."""
     config = read_config(source)
-    if to_quantize and rules_of(source).targets:
-        raise CheckpointError(
-            source.config_path,
-            "the checkpoint is already quantised, and a scheme needs a float one",
-        )
-    reader = Reader(source)
+    reader = Reader.of_floats(source) if to_quantize else Reader(source)
     check_tensors(source.config_path, reader, config)
     return reader, config
 
@@ -82,9 +76,9 @@ def read_decoder(
     scheme: str | None = None,
     dtype: DTypeLike | None = None,
     lay_out: Callable[[Any], Any] = jq.pack,
-    skip: Callable[[str], bool] = lambda layer: False,
+    skip: Container[str] = (),
 ) -> Decoder:
-    """`scheme` quantises the float layers of the blocks, but for routers and what `skip` takes."""
+    """`scheme` quantises the blocks' float layers, but for routers and the weights in `skip`."""
     table = embedding_name(reader, config)
     dtype = check_dtype("dtype", reader.entries[table].dtype if dtype is None else dtype, FLOATS)
 
@@ -97,7 +91,7 @@ def read_decoder(
         if name in reader.schemes:
             keywords: Any = reader.activations(name)
             return Linear(reader.tensor(name), bias, **keywords)
-        if scheme is None or skip(layer):
+        if scheme is None or name in skip:
             return Linear(floats(name), bias)
         return Linear.quantized(reader.tensor(name), bias, scheme)
 
@@ -108,8 +102,7 @@ def read_decoder(
         stored = Experts(router, on_device(gate_up), on_device(down), tuple(keywords.items()))
         if not stored.is_float:
             return stored
-        layers = [prefix, *(name.removesuffix(".weight") for name in reader.experts[prefix].names)]
-        if scheme is None or any(map(skip, layers)):
+        if scheme is None or reader.experts[prefix].names[0] in skip:
             return Experts(router, stored.gate_up.astype(dtype), stored.down.astype(dtype))
         return stored.quantized(scheme)
 

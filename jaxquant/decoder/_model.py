@@ -13,10 +13,10 @@ import numpy as np
 from jaxquant._basics.types import INTEGERS, Array, check_dtype
 from jaxquant._jax.sequence import in_sequence
 from jaxquant._jax.shortcut import with_shortcut
-from jaxquant.decoder._fused_step import has_kernel
 from jaxquant.decoder._attention import KeysAndValues
 from jaxquant.decoder._block import Block, run_block
 from jaxquant.decoder._config import Config
+from jaxquant.decoder._fused_step import has_kernel
 from jaxquant.decoder._linear import Linear, add_rms_norm
 
 

@@ -102,7 +102,7 @@ def read_rope(fields: Fields) -> tuple[float, Scaling | None, int]:
 
 
 def rotation(head_dim: int, theta: float, scaling: Scaling | None, positions: Array) -> Rotation:
-    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    frequencies: Array = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     if scaling is not None:
         kept = scaling.kept(frequencies, theta)
         frequencies = frequencies * (kept + (1 - kept) / scaling.factor)

@@ -11,7 +11,9 @@ from jaxquant.decoder._config import EMBEDDING, FINAL_NORM, HEAD, Config, Routin
 
 def embedding_name(reader: Reader, config: Config) -> str:
     """A tied model may store either of its two names."""
-    return HEAD if config.tied and reader.entries.keys() & {EMBEDDING, HEAD} == {HEAD} else EMBEDDING
+    return (
+        HEAD if config.tied and reader.entries.keys() & {EMBEDDING, HEAD} == {HEAD} else EMBEDDING
+    )
 
 
 def sparse_module(reader: Reader, block: int) -> str:

@@ -193,4 +193,12 @@ def test_one_run_has_every_gpu_suite_with_the_wall_clock_first(monkeypatch):
     measured = list(command._measure(setting, cases))
     assert sorted(case.name for case in measured) == sorted(case.name for case in cases)
     order = list(dict.fromkeys(case.suite for case in measured))
-    assert order == ["overhead", "transform", "decoder", "quantize", "matmul", "linear"]
+    assert order == [
+        "overhead",
+        "transform",
+        "decoder",
+        "moe-decoder",
+        "quantize",
+        "matmul",
+        "linear",
+    ]

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxquant._cli.benchmark import command, decoder_suite
+from jaxquant._cli.benchmark import command, decoder_moe, decoder_suite
 from jaxquant._cli.benchmark.cases import Case, Setting
 from jaxquant._cli.benchmark.decoder_runner import DecoderRunner
 from jaxquant.decoder import Decoder
-from jaxquant.decoder._config import Config
+from jaxquant.decoder._config import Config, Routing
 
 TINY = Config(64, 256, 256, layers=2, heads=4, kv_heads=2, head_dim=64, context=512)
 
@@ -42,3 +42,17 @@ def test_a_decoder_with_other_results_is_not_timed(shape):
     peer = decoder_suite.contestant("float", TINY, "bfloat16")
     ((row,),) = DecoderRunner([Case("decoder", shape, "", other, (peer,))]).rows()
     assert row.ours.status == "wrong"
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 8)])
+def test_a_sparse_decoder_is_charged_for_the_experts_that_it_uses(shape, monkeypatch):
+    config = TINY._replace(model_type="qwen3_moe", routing=Routing(16, 2, 64, normalised=True))
+    monkeypatch.setattr(decoder_moe, "QWEN3_30B_A3B", config)
+    monkeypatch.setattr(decoder_moe, "_COPIED_BYTES", 2**10)
+    monkeypatch.setattr(decoder_moe, "_CHECKED_BLOCKS", 1)
+    case = next(decoder_moe.cases(Setting(gpu=True, torch=False)))._replace(shape=shape)
+    ((row,),) = decoder_moe.MoeDecoderRunner([case]).rows()
+    (_, used), (_, megabytes) = row.facts
+    assert 2 < used <= 2 * max(shape)
+    assert megabytes > 2 * used * 3 * 64 * 256 / 1e6
+    assert row.ratio("copy") > 0

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -18,6 +19,7 @@ from jaxquant._cli import compare, convert
 from jaxquant._cli.tokenizer import Tokenizer
 from jaxquant.checkpoint import _writer
 from jaxquant.checkpoint._source import Source
+from jaxquant.decoder._generation import Sampling, choose
 
 from support import checkpoints
 from support.checkpoints import CONTEXT, QUERY, TOKENS, group, log_softmax, mean_kl, tiny_llama
@@ -69,6 +71,30 @@ def test_generate_is_greedy_under_the_chat_template(run, tokenizer):
         json.dump({"eos_token_id": [ids[0]]}, file)
     stopped = json.loads(run(f"{command} --json").out)
     assert (stopped["finish"], stopped["text"], len(stopped["tokens"])) == ("stop", "", 1)
+
+
+def test_sampling_repeats_with_its_seed(run):
+    def draw(options):
+        result = json.loads(run(f"generate model --prompt hi --max-tokens 6 --json {options}").out)
+        return result["seed"], [token["id"] for token in result["tokens"]]
+
+    seed, ids = draw("--temperature 2")
+    assert draw(f"--temperature 2 --seed {seed}") == (seed, ids)
+    assert draw("--temperature 2 --seed 1")[1] != draw("--temperature 2 --seed 2")[1]
+    assert draw("--temperature 0 --seed 1") == draw("")
+    assert draw("--top-p 1e-6")[1] == draw("--temperature 1e-30")[1] == draw("")[1]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "chances"),
+    [(1, None, [1, 4, 2, 3]), (0.5, None, [1, 16, 4, 9]), (1, 0.65, [0, 4, 0, 3])],
+)
+def test_tokens_are_drawn_by_their_chances(temperature, top_p, chances):
+    logits = np.log(np.tile([0.1, 0.4, 0.2, 0.3], (10**4, 1)))
+    choices = choose(logits, 0, Sampling(jax.random.key(0), temperature, top_p), 0)
+    shares = np.bincount(choices.tokens[:, 0], minlength=4) / len(logits)
+    np.testing.assert_allclose(shares, np.divide(chances, sum(chances)), rtol=0.15)
+    np.testing.assert_allclose(choices.logprobs, logits[0][choices.tokens], rtol=1e-5)
 
 
 def test_generate_stops_at_the_end_of_the_context(run):
@@ -156,7 +182,7 @@ def test_transformers_runs_what_convert_writes(scheme, run, tmp_path):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_convert_leaves_nothing(number, status, tokenizer, monkeypatch, tmp_path):
-    def layers(reader, scheme):
+    def layers(reader, choice, scheme):
         yield from ((name, np.zeros(9)) for name in "abc")
         (draft,) = tmp_path.glob("new/.out.partial-*")
         assert (draft / ".shard-1").exists()
@@ -216,6 +242,33 @@ def test_compare_measures_each_scheme(run, tokenizer, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("architecture", "skipped", "kept"),
+    [
+        ("qwen3", "*.down_proj", "0.mlp.up_proj"),
+        ("mixtral", "*.0.*.w2", "1.block_sparse_moe.experts"),
+    ],
+)
+def test_compare_skips_what_convert_does(
+    architecture, skipped, kept, run, tiny_models, monkeypatch
+):
+    monkeypatch.setattr(compare, "_WORST_LAYERS", 99)
+    source, options = tiny_models(architecture), f"--scheme int8 --skip {skipped}"
+    run(f"convert {source} out {options}")
+    command = f"compare {source} --text model/config.json --max-tokens 16 {options} --against out"
+    lines = [line.split() for line in run(command).out.splitlines() if line]
+    rows = {name: figures for name, *figures in lines if figures}
+    assert rows["out"] == rows["int8"] != rows["float32"]
+    assert f"model.layers.{kept}" in rows
+    assert not [name for name in rows if name.endswith(("down_proj", "0.block_sparse_moe.experts"))]
+
+
+def test_compare_refuses_a_checkpoint_of_another_model(run, tmp_path):
+    tiny_llama(num_hidden_layers=1).save(tmp_path / "other")
+    err = run("compare model --text model/config.json --against other", 2).err
+    assert "other: is of another model: its layers is 1, not 2" in err
+
+
+@pytest.mark.parametrize(
     ("command", "message"),
     [
         ("generate model", "required: --prompt"),
@@ -223,6 +276,11 @@ def test_compare_measures_each_scheme(run, tokenizer, monkeypatch, tmp_path):
         ("generate model --prompt a --max-tokens 0", "whole number from 1"),
         ("generate model --prompt a --logprobs 259", "only 258 tokens"),
         ("generate model --prompt a --scheme int4", "invalid choice"),
+        ("generate model --prompt a --temperature -1", "--temperature: must be"),
+        ("generate model --prompt a --top-p 0", "--top-p: must be"),
+        ("generate model --prompt a --seed -1", "--seed: must be"),
+        ("compare model --text model/config.json --skip absent", "matches no path"),
+        ("compare model --text model/config.json --against ./absent", "no such folder"),
         ("generate model --prompt \udcff", "not UTF-8"),
         (f"generate model --prompt {'a' * 99}", "config.json: the context is 96 tokens"),
         ("convert model model --scheme int8", "model: already exists"),

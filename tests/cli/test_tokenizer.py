@@ -100,6 +100,15 @@ CASES = {
     "code-llama": (sentencepiece, {"tokenizer_class": "CodeLlamaTokenizer", "legacy": True}, {}),
     "plain": (byte_level, PLAIN | {"add_bos_token": True, "add_prefix_space": True}, {}),
     "listed": (byte_level, PLAIN | {"additional_special_tokens": ["<tool>", "<new>"]}, {}),
+    "qwen2": (byte_level, PLAIN, {"config": {"model_type": "qwen2"}}),
+    "qwen3": (
+        byte_level,
+        {"tokenizer_class": "Qwen2Tokenizer"},
+        {"config": {"model_type": "qwen3"}},
+    ),
+    "qwen3-plain": (byte_level, PLAIN, {"config": {"model_type": "qwen3_moe"}}),
+    "mistral": (sentencepiece, LLAMA | {"legacy": False}, {"config": {"model_type": "mistral"}}),
+    "mixtral": (sentencepiece, LLAMA | {"legacy": False}, {"config": {"model_type": "mixtral"}}),
     "gpt2": (byte_level, GPT2, {}),
     "gpt2-prefix": (byte_level, GPT2 | {"add_prefix_space": True}, OLDER),
 }

@@ -12,7 +12,7 @@ import pytest
 import jaxquant as jq
 from jaxquant._cli.benchmark.decoder_suite import random_decoder
 from jaxquant.decoder import _model
-from jaxquant.decoder._config import Config
+from jaxquant.decoder._config import Config, Routing
 from jaxquant.decoder._fused_step import fused_step
 
 from support import data
@@ -84,8 +84,8 @@ def test_the_kernel_matches_numpy(
 CONFIG = Config(64, 256, 384, 2, heads=4, kv_heads=2, head_dim=64, context=32)
 
 
-def model_and_cache(scheme):
-    model = dataclasses.replace(random_decoder.__wrapped__(CONFIG, scheme), _flash=True)
+def model_and_cache(scheme, config=CONFIG):
+    model = dataclasses.replace(random_decoder.__wrapped__(config, scheme), _flash=True)
     past = tuple(jnp.asarray(data.floats((2, 6, 32, 64)) / 4, "bfloat16"))
     return model, [tuple(jnp.copy(each) for each in past) for _ in range(CONFIG.layers)]
 
@@ -118,6 +118,18 @@ def test_a_block_is_one_call_on_hopper(on, as_on_hopper, monkeypatch, scheme):
         "reshape",
         "output_operand_alias",
     }
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize(("scheme", "calls"), [("fp8", 2), ("bfloat16", 1)])
+def test_only_the_router_comes_between_a_sparse_blocks_kernels(
+    on, as_on_hopper, monkeypatch, scheme, calls
+):
+    monkeypatch.setattr(jq, "pack", lambda weight: weight)
+    config = CONFIG._replace(model_type="qwen3_moe", routing=Routing(4, 2, 128, normalised=True))
+    model, past = model_and_cache(scheme, config)
+    text = jax.jit(logits).trace(model, past).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.findall(r"custom_call @(jaxquant\w+)", text) == ["jaxquant_sequence"] * calls
 
 
 def test_transformations_of_a_step_go_through_xlas_attention(on, as_on_hopper):

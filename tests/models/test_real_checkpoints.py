@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant import _cli, checkpoint, llama
+from jaxquant import _cli, checkpoint, decoder
 from jaxquant.checkpoint._source import Source, UnreachableError
-from jaxquant.llama._greedy import greedy
+from jaxquant.decoder._generation import generate
 
 from support.architectures import run_llm_compressor
 from support.checkpoints import log_softmax, mean_kl
@@ -79,7 +79,7 @@ def test_weights_are_those_that_compressed_tensors_decompresses(scheme, folders)
 
 
 def test_the_float_model_matches_transformers(folders, tokens, their_logits):
-    kl = mean_kl(their_logits("float", "float32"), llama.load(MODEL)(tokens))
+    kl = mean_kl(their_logits("float", "float32"), decoder.load(MODEL)(tokens))
     print(f"KL {kl:.4f}")
     assert kl <= 0.003
 
@@ -87,7 +87,7 @@ def test_the_float_model_matches_transformers(folders, tokens, their_logits):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_checkpoint_loses_no_more_than_in_transformers(scheme, folders, tokens, their_logits):
     exact = their_logits("float", "float32")
-    kl = mean_kl(exact, llama.load(folders[scheme])(tokens))
+    kl = mean_kl(exact, decoder.load(folders[scheme])(tokens))
     print(f"KL {kl:.4f}")
     if scheme == "FP8_BLOCK":  # transformers needs a width that is a multiple of 128
         assert kl < 0.04
@@ -120,7 +120,7 @@ def test_cached_decoding_agrees_with_a_full_pass(scheme, folders, their_logits, 
     text = np.array([prompt + chosen])
     full, exact = (
         log_softmax(np.asarray(logits)[0, -33:-1])
-        for logits in (llama.load(folders[scheme])(text), their_logits("float", "float32", text))
+        for logits in (decoder.load(folders[scheme])(text), their_logits("float", "float32", text))
     )
     assert (full.argmax(-1)[:, None] == ids).any(-1).all()
     assert (np.argsort(-full)[:, :10] == ids[:, :1]).any(-1).all()
@@ -134,8 +134,8 @@ def test_cached_decoding_agrees_with_a_full_pass(scheme, folders, their_logits, 
 
 def test_without_quantisation_noise_cached_decoding_agrees_closely(folders, tokens, their_logits):
     with jax.default_matmul_precision("highest"):
-        model, prompt = llama.load(MODEL, dtype="float32"), tokens[0, :8].tolist()
-        steps = [step for burst in greedy(model, prompt, 32, 10) for step in burst]
+        model, prompt = decoder.load(MODEL, dtype="float32"), tokens[0, :8].tolist()
+        steps = [step for burst in generate(model, prompt, 32, 10) for step in burst]
     ids, cached = map(np.array, zip(*steps, strict=True))
     text = np.array([prompt + ids[:, 0].tolist()])
     full = log_softmax(their_logits("float", "float32", text)[0, -33:-1])

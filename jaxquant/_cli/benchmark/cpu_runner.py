@@ -18,7 +18,7 @@ import numpy as np
 from jaxquant._cli.benchmark import machine
 from jaxquant._cli.benchmark.cases import Case, Contestant
 from jaxquant._cli.benchmark.clock import ROUNDS, Batch, Timing
-from jaxquant._cli.benchmark.jax_batches import in_sequence
+from jaxquant._cli.benchmark.jax_batches import one_after_another
 from jaxquant._cli.benchmark.operands import SEED, Operand
 from jaxquant._cli.benchmark.results import Failure, Outcome, Row, make_row, unless_within
 from jaxquant._cli.benchmark.runner import describe_error
@@ -106,7 +106,7 @@ class CpuRunner:
         function: Callable[..., Any] = contestant.function
         if contestant.route != "jax":
             return Batch(lambda: [function(*arguments) for arguments in argument_sets()], calls)
-        program = jax.jit(in_sequence(function))
+        program = jax.jit(one_after_another(function))
         return Batch(lambda: jax.block_until_ready(program(argument_sets())), calls)
 
     def _checked_batch(self, contestant: Contestant) -> Batch | Failure:

@@ -65,7 +65,9 @@ def random_decoder(config: Config, precision: str) -> Decoder:
 
     embedding = weight(config.vocabulary, config.width, spread=1)
     head = Linear(lay_out(weight(config.vocabulary, config.width, spread=config.width**-0.5)))
-    blocks = (assemble_block(config, i, norm, linear, experts, lay_out) for i in range(config.layers))
+    blocks = (
+        assemble_block(config, i, norm, linear, experts, lay_out) for i in range(config.layers)
+    )
     flash = has_flash_attention(config, embedding)
     return Decoder(embedding, tuple(blocks), norm(FINAL_NORM), head, config, flash)
 

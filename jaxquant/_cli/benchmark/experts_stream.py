@@ -18,7 +18,7 @@ from jaxquant._cli.benchmark.clock import Batch
 from jaxquant._cli.benchmark.cpu_runner import SETTLING_SECONDS, for_route
 from jaxquant._cli.benchmark.cpu_suite import ROUTES, memory_readers
 from jaxquant._cli.benchmark.experts_shapes import QWEN3, Layer
-from jaxquant._cli.benchmark.jax_batches import in_sequence
+from jaxquant._cli.benchmark.jax_batches import one_after_another
 from jaxquant._cli.benchmark.operands import SEED, Codes, Floats
 from jaxquant._cli.benchmark.products import LOSSY, WEIGHT_SPREAD
 from jaxquant._cli.benchmark.results import unless_within
@@ -34,7 +34,7 @@ def _checked_batch(
     tolerance: float,
 ) -> Batch:
     """`error` takes the result of the last call."""
-    sets, program = for_route(route, argument_sets), jax.jit(in_sequence(function))
+    sets, program = for_route(route, argument_sets), jax.jit(one_after_another(function))
 
     def run() -> Any:
         if route == "jax":
