@@ -17,10 +17,10 @@ from jaxquant._basics.groups import ACTIVATION_BLOCK, PER_ROW
 from jaxquant._basics.types import Array
 from jaxquant._cli.arguments import add_skip, model_parser
 from jaxquant._cli.linear_layers import Choice, choose_layers, path_of
-from jaxquant._cli.other_readers import Conversion, ignore_list, objections
 from jaxquant.checkpoint._codes import Codes
 from jaxquant.checkpoint._experts import is_transposed
 from jaxquant.checkpoint._other_files import copy_other_files
+from jaxquant.checkpoint._other_readers import Conversion, ignore_list, objections
 from jaxquant.checkpoint._reader import Reader
 from jaxquant.checkpoint._shards import Entry
 from jaxquant.checkpoint._source import Source

@@ -11,14 +11,11 @@ from typing import NamedTuple
 from jaxquant._basics.types import FLOATS
 from jaxquant._cli.arguments import UsageError
 from jaxquant._models.conversion import skipped_paths
+from jaxquant.checkpoint._other_readers import OF_IMAGES_OR_SOUND
 from jaxquant.checkpoint._reader import Reader
 from jaxquant.checkpoint._shards import Entry
 from jaxquant.checkpoint._source import CheckpointError
 
-OF_IMAGES_OR_SOUND = (
-    "vision|visual|image|video|audio|speech|acoustic|semantic|codec|vqmodel|vit_|projector"
-    "|connector|qformer|resampler|multi_?modal|sam_model"
-)
 _IN_A_BLOCK = re.compile(r"\b\d+(\..+)")
 _STAYS_FLOAT = re.compile(
     r"""\.(

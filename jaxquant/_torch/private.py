@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 pytree = _pytree
 # What the benchmark compares with.

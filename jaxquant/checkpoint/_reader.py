@@ -117,7 +117,7 @@ class Reader:
                 if self.schemes.get(name) != self.schemes.get(first) or len(groups) > 1:
                     cause = f"has another scheme than {first}, but a layer's experts need one"
                     raise self.entries[name].error(cause)
-        keywords = self._expert_keywords(self.schemes[first]) if first in self.schemes else {}
+        keywords = self.expert_keywords(self.schemes[first]) if first in self.schemes else {}
         if experts.is_fused:
             gate_up, down = map(self.stored, experts.names)
             if first not in self.schemes and _experts.is_transposed(self.entries, first):
@@ -138,7 +138,7 @@ class Reader:
             self._warned.add(cause)
             warnings.warn(f"{self.source_name}: {cause}", stacklevel=4)
 
-    def _expert_keywords(self, scheme: Scheme) -> QuantizeKeywords:
+    def expert_keywords(self, scheme: Scheme) -> QuantizeKeywords:
         if scheme.static:
             self._warn("its experts' static input scales are not used: each token gets its own")
         group = PER_ROW if scheme.input_group == PER_TENSOR else scheme.input_group
@@ -184,7 +184,7 @@ class Reader:
     def _take_keywords(self, weight: Entry, scheme: Scheme) -> QuantizeKeywords:
         unused = ["input_scale_ub"] if scheme.amax_limit else []  # a copy of the config's
         if len(weight.shape) == 3:
-            keywords = self._expert_keywords(scheme)
+            keywords = self.expert_keywords(scheme)
             unused += [*_INPUT_SCALES, "input_zero_point"] if scheme.static else []
         elif scheme.static:
             scale = _scales.read_input_scale(self._take(weight, _INPUT_SCALES))

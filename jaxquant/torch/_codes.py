@@ -1,7 +1,7 @@
 """Reads and writes a quantised layer's codes and scales as a matrix of floats."""
 
 import warnings
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,19 +15,50 @@ def refuse(reason: str) -> NoReturn:
     raise RuntimeError(f"cannot write to the weight of a quantised layer: {reason}")
 
 
+class Layout(NamedTuple):
+    """How a float parameter lies, beside its codes, which are always `[..., N, K]`."""
+
+    transposed: bool = False  # the floats are `[..., K, N]`
+    halves: bool = False  # `[E, 2H, D]` is held as `[2, E, H, D]`, so that no block spans both
+
+    def as_codes(self, floats: Tensor) -> Tensor:
+        rows = floats.mT if self.transposed else floats
+        return rows.unflatten(1, (2, -1)).movedim(1, 0) if self.halves else rows
+
+    def as_floats(self, codes: Tensor) -> Tensor:
+        rows = codes.movedim(0, 1).flatten(1, 2) if self.halves else codes
+        return rows.mT.contiguous() if self.transposed else rows
+
+    def float_shape(self, codes: Tensor) -> tuple[int, ...]:
+        *stack, n, k = codes.shape
+        if self.halves:
+            stack, n = stack[1:], 2 * n
+        return (*stack, k, n) if self.transposed else (*stack, n, k)
+
+    def quantize(self, floats: Tensor, scheme: str) -> jq.Quantized:
+        rows = self.as_codes(floats)
+        return jq.quantize_weight(rows, scheme, contract_axes=-1, batch_axes=range(rows.ndim - 2))
+
+
+AS_LINEAR = Layout()
+
+
 class Codes:
     """A layer's codes and scales, as the memory that a weight and its views share."""
 
-    def __init__(self, values: Tensor, scale: Tensor, scheme: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, values: Tensor, scale: Tensor, scheme: str, dtype: torch.dtype, layout: Layout
+    ) -> None:
         self.values, self.scale, self.scheme, self.dtype = values, scale, scheme, dtype
+        self.layout, self.shape = layout, layout.float_shape(values)
         self.layer: Any = None  # it stays so in compiled code
+        self.name = ""  # in that layer
         self._last_write: tuple[object, Tensor] | None = None
         self._continues = False
 
     def read(self) -> Tensor:
         weight = jq.Quantized(self.values, self.scale, group=SCHEMES[self.scheme][1])
-        floats: Tensor = jq.dequantize(weight, self.dtype)
-        return floats
+        return self.layout.as_floats(jq.dequantize(weight, self.dtype))
 
     def read_for_writing(self) -> Tensor:
         """Continues from the last write before it was rounded, as `trunc_normal_` needs."""
@@ -36,9 +67,9 @@ class Codes:
         return last[1] if last and self._continues else self.read()
 
     def write(self, floats: Tensor) -> None:
-        if self.layer is not None and self.layer.weight_codes is not self.values:
-            refuse("its layer has been moved or reloaded since: take `weight` from it again")
-        weight = jq.quantize_weight(floats, self.scheme, contract_axes=1)
+        if self.layer is not None and getattr(self.layer, f"{self.name}_codes") is not self.values:
+            refuse(f"its layer has been moved or reloaded since: take `{self.name}` from it again")
+        weight = self.layout.quantize(floats, self.scheme)
         if self.layer is not None and not self._continues:
             self._warn_if_rounded_away(floats, weight)
         self.values.copy_(weight.values)
@@ -63,7 +94,7 @@ class Codes:
             return
         before = self.read().float()
         wanted = floats.float() - before
-        made = jq.dequantize(weight, self.dtype).float().sub_(before)
+        made = self.layout.as_floats(jq.dequantize(weight, self.dtype)).float().sub_(before)
         if made.mul_(wanted).sum() < wanted.square_().sum() / 2:
             warnings.warn(
                 f"most of a change to a quantised layer's weight is too small for {self.scheme}, "

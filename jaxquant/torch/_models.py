@@ -1,68 +1,26 @@
 """Takes a torch model to 8 bits."""
 
 from collections.abc import Iterable
+from typing import Any
 
-import torch
 from torch import nn
 
 import jaxquant as jq
 from jaxquant._api.weights import check_scheme
-from jaxquant._basics.types import FLOATS, dtype_name
+from jaxquant._basics.arguments import as_flag
 from jaxquant._models import conversion
 from jaxquant._models.conversion import Report
-from jaxquant.torch._layers import QuantizedLinear, _restore_floats, is_subclassed
-
-
-def _obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
-    weight = layer._parameters.get("weight")
-    if isinstance(layer, QuantizedLinear):
-        return conversion.ALREADY
-    if not isinstance(layer, nn.Linear):
-        return f"{type(layer).__name__} is not a Linear"
-    if weight is None:
-        return "its weight is computed, by a parametrisation or a hook"
-    if type(weight) is not nn.Parameter:
-        return f"its weight is a {type(weight).__name__}, not a plain parameter"
-    if dtype_name(weight.dtype) not in FLOATS or weight.ndim != 2:
-        return f"its weight is {dtype_name(weight.dtype)} {list(weight.shape)}"
-    if weight.device.type not in ("cpu", "cuda", "meta"):
-        return f"there are no kernels for {weight.device.type}"
-    if isinstance(parent, nn.MultiheadAttention):
-        return "MultiheadAttention reads its weight, and never calls it"
-    if "forward" in vars(layer) or conversion.bypasses(type(layer), nn.Linear, "forward"):
-        return "it has its own forward, which does not call super().forward"
-    return None
-
-
-def _holds_matrix(module: nn.Module) -> bool:
-    parameters = module.parameters(recurse=False)
-    return any(nn.parameter.is_lazy(each) or each.ndim > 1 for each in parameters)
-
-
-def _layers_to_leave(modules: dict[str, nn.Module], skipped: set[str]) -> dict[str, str]:
-    left = {}
-    for path, module in modules.items():
-        if isinstance(module, nn.Linear) or _holds_matrix(module):
-            parent = modules[path.rpartition(".")[0]] if path else None
-            if reason := conversion.SKIPPED if path in skipped else _obstacle(module, parent):
-                left[path] = reason
-
-    linear = {path for path, module in modules.items() if isinstance(module, nn.Linear)}
-    owners: dict[object, list[str]] = {}
-    for path, module in modules.items():
-        for name, tensor in (module._parameters | module._buffers).items():
-            if tensor is not None:
-                owner = path if name == "weight" else f"{path}.{name}".lstrip(".")
-                owners.setdefault(id(tensor), []).append(owner)
-    conversion.leave_tied_layers(left, owners.values(), linear)
-    return left
+from jaxquant.torch._extended import Form, replacement_class
+from jaxquant.torch._layers import QuantizedLinear, _restore_floats
+from jaxquant.torch._module import QuantizedModule, is_subclassed
+from jaxquant.torch._survey import LINEAR, calls_linear, routers, survey
 
 
 def _close_fast_paths(model: nn.Module) -> None:
     """In inference, torch's own encoder would hand the weights to one fused float kernel."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
-            isinstance(each, QuantizedLinear) for each in module.modules()
+            isinstance(each, QuantizedModule) for each in module.modules()
         ):
             if isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False
@@ -70,37 +28,79 @@ def _close_fast_paths(model: nn.Module) -> None:
                 module.activation_relu_or_gelu = 0
 
 
-def quantize_model(model: nn.Module, scheme: str, *, skip: str | Iterable[str] = ()) -> Report:
+def convert(layer: Any, form: Form, weights: dict[str, jq.Quantized], scheme: str) -> None:
+    if form == LINEAR:
+        layer.__class__ = conversion.quantized_class(type(layer), QuantizedLinear)
+    else:
+        layer.__class__ = replacement_class(layer.__class__, form)
+    layer._adopt(weights, scheme)
+
+
+def finish(model: nn.Module, converted: Iterable[nn.Module]) -> None:
+    _close_fast_paths(model)
+    if any(map(is_subclassed, converted)):
+        model.register_load_state_dict_pre_hook(_restore_floats)
+
+
+def convert_all(model: nn.Module, forms: dict[str, Form], scheme: str) -> tuple[int, int]:
+    """Quantises the layers at these paths, and returns their weights' bytes before and after."""
+    sharing: dict[tuple[int, ...], dict[nn.Module, Form]] = {}
+    for path, form in forms.items():
+        layer = model.get_submodule(path)
+        key = tuple(id(getattr(layer, name)) for name in form.layouts)
+        sharing.setdefault(key, {})[layer] = form
+    before = after = 0
+    for layers in sharing.values():  # each float weight is freed before the next is quantised
+        first, weights = next(iter(layers)), []
+        for name, layout in layers[first].layouts.items():
+            weights.append(layout.quantize(getattr(first, name).detach(), scheme))
+            before += getattr(first, name).nbytes
+            after += weights[-1].values.nbytes + weights[-1].scale.nbytes
+        for layer, form in layers.items():
+            convert(layer, form, dict(zip(form.layouts, weights, strict=True)), scheme)
+    finish(model, map(model.get_submodule, forms))
+    return before, after
+
+
+def _share_in_8_bits(model: nn.Module) -> float:
+    layers = (each for each in model.modules() if isinstance(each, QuantizedModule))
+    codes = {layer.get_buffer(f"{name}_codes") for layer in layers for name in layer._layouts}
+    floats = (each for each in model.parameters() if not nn.parameter.is_lazy(each))
+    coded = sum(each.numel() for each in codes)
+    return coded / max(coded + sum(each.numel() for each in floats if each.ndim > 1), 1)
+
+
+def quantize_model(
+    model: nn.Module, scheme: str, *, skip: str | Iterable[str] = (), extended: bool = False
+) -> Report:
     """Turns each `Linear` of `model` into a `QuantizedLinear`, in place.
 
     Args:
         scheme: `"int8"`, `"fp8"` or `"fp8-block"`.
         skip: glob patterns over the paths of `named_modules`. All that is inside a match is left.
+        extended: also converts transformers' fused experts, and layers such as GPT-2's `Conv1D`,
+            whose own `forward` does a linear layer's work.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     check_scheme(scheme)
+    extended = as_flag("extended", extended)
     modules = dict(model.named_modules(remove_duplicate=False))
-    left = _layers_to_leave(modules, conversion.skipped_paths(skip, modules))
-    converted = [
-        p for p, module in modules.items() if isinstance(module, nn.Linear) and p not in left
-    ]
-
-    sharing: dict[int, dict[nn.Module, None]] = {}
-    for path in converted:
-        sharing.setdefault(id(modules[path].weight), {})[modules[path]] = None
-    before = after = 0
-    for layers in sharing.values():  # each float weight is freed before the next is quantised
-        floats: torch.Tensor = next(iter(layers)).weight.detach()  # type: ignore[operator]
-        weight = jq.quantize_weight(floats, scheme, contract_axes=1)
-        before += floats.nbytes
-        after += weight.values.nbytes + weight.scale.nbytes
-        for layer in layers:
-            layer.__class__ = conversion.quantized_class(type(layer), QuantizedLinear)
-            layer._adopt(weight, scheme)  # type: ignore[operator]
-    _close_fast_paths(model)
-    if any(is_subclassed(modules[path]) for path in converted):
-        model.register_load_state_dict_pre_hook(_restore_floats)
-    return Report(
-        scheme=scheme, converted=tuple(converted), left=left, bytes_before=before, bytes_after=after
+    unwanted = dict.fromkeys(conversion.skipped_paths(skip, modules), conversion.SKIPPED)
+    if extended:  # which only adds to what is converted: a `Linear` that routes needs `skip`
+        own = (path for path in routers(modules) if not calls_linear(modules[path]))
+        unwanted = dict.fromkeys(own, "it is a router") | unwanted
+    forms, left = survey(modules, unwanted, extended=extended)
+    before, after = convert_all(model, forms, scheme)
+    report = Report(
+        scheme=scheme,
+        converted=tuple(forms),
+        left=left,
+        bytes_before=before,
+        bytes_after=after,
+        share=_share_in_8_bits(model),
     )
+    if not extended:
+        remedy = "With extended=True, it also converts experts, Conv1D and the like"
+        conversion.warn_if_mostly_float(report, remedy)
+    return report

@@ -35,6 +35,9 @@ def _wrap(model_class: Any, layer_class: type) -> None:
                     isinstance(each, layer_class) for each in part.modules()
                 ):
                     marks.enter_context(_marked(part.config))
+            # transformers would take the codes of experts for their floats, and split them.
+            if any(name.endswith("gate_up_proj_codes") for name, _ in self.named_buffers()):
+                kwargs["save_original_format"] = False
             return save(self, *args, **kwargs)
 
     model_class.save_pretrained = save_pretrained

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jaxquant._torch import private
-from jaxquant.torch._codes import Codes, refuse
+from jaxquant.torch._codes import Codes, Layout, refuse
 from jaxquant.torch._read_only import ReadOnly
 
 
@@ -24,19 +24,21 @@ class QuantizedWeight(Tensor):
     _copied_version: object = None
 
     @private.disable_dynamo  # which would otherwise inspect a half-made tensor
-    def __new__(cls, values: Tensor, scale: Tensor, scheme: str, dtype: torch.dtype) -> Any:
-        codes = Codes(values, scale, scheme, dtype)
+    def __new__(
+        cls, values: Tensor, scale: Tensor, scheme: str, dtype: torch.dtype, *layout: bool
+    ) -> Any:
+        codes = Codes(values, scale, scheme, dtype, Layout(*layout))
         if private.is_tracing_for_export():
-            return ReadOnly(codes.read, values.shape, dtype, values.device)
-        self = private.make_wrapper_subclass(cls, values.shape, dtype=dtype, device=values.device)
+            return ReadOnly(codes.read, codes.shape, dtype, values.device)
+        self = private.make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=values.device)
         self.codes, self.is_view = codes, False
         return self
 
-    def __init__(self, values: Tensor, scale: Tensor, scheme: str, dtype: torch.dtype) -> None:
+    def __init__(self, *args: Any) -> None:
         pass
 
-    def belong_to(self, layer: torch.nn.Module) -> None:
-        self.codes.layer = layer
+    def belong_to(self, layer: torch.nn.Module, name: str) -> None:
+        self.codes.layer, self.codes.name = layer, name
         # With this `swap_tensors` raises. It would change this object, and not the layer.
         self._pin = weakref.ref(self)
 
@@ -66,7 +68,7 @@ class QuantizedWeight(Tensor):
             return result
         if operator.is_view and isinstance(args[0], cls):
             weight, matrix = args[0], args[0].codes
-            blank = torch.empty(matrix.values.shape, dtype=matrix.dtype, device="meta")
+            blank = torch.empty(matrix.shape, dtype=matrix.dtype, device="meta")
             views = operator(weight._select(blank), *args[1:], **kwargs)
             return private.pytree.tree_map_only(Tensor, weight._view_like, views)
         if written := _among(private.written_arguments(operator, args, kwargs)):
@@ -94,7 +96,8 @@ class QuantizedWeight(Tensor):
             if layer is not None:
                 layer._float_dtype = value.dtype
         elif layer is not None:
-            layer.weight = torch.nn.Parameter(value.detach().clone(), requires_grad=False)
+            floats = torch.nn.Parameter(value.detach().clone(), requires_grad=False)
+            setattr(layer, self.codes.name, floats)
         else:
             refuse("`data` has another shape or device")
 
@@ -174,12 +177,13 @@ class QuantizedWeight(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         view = (self.storage_offset(), self.dtype) if self.is_view else None
-        return ["_values_", "_scale_"], (self.codes.scheme, self.codes.dtype, view)
+        codes = self.codes
+        return ["_values_", "_scale_"], (codes.scheme, codes.dtype, *codes.layout, view)
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, context: Any, shape: Any, stride: Any) -> Tensor:
-        scheme, dtype, view = context
-        whole = QuantizedWeight(inner["_values_"], inner["_scale_"], scheme, dtype)
+        *arguments, view = context
+        whole = QuantizedWeight(inner["_values_"], inner["_scale_"], *arguments)
         return whole if view is None else _view(whole.codes, shape, stride, *view)
 
 

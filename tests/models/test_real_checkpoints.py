@@ -141,3 +141,31 @@ def test_without_quantisation_noise_cached_decoding_agrees_closely(folders, toke
     full = log_softmax(their_logits("float", "float32", text)[0, -33:-1])
     assert ids[:, 0].tolist() == full.argmax(-1).tolist()
     np.testing.assert_allclose(cached, np.take_along_axis(full, ids, -1), atol=2e-3)
+
+
+@pytest.mark.parametrize("scheme", ["W8A8", "FP8"])
+def test_torch_loses_no_more_than_the_decoder(scheme, folders, tokens, their_logits):
+    import torch
+
+    from jaxquant.torch import from_pretrained
+
+    with torch.no_grad():
+        found = from_pretrained(folders[scheme])(torch.tensor(tokens)).logits.float().numpy()
+    exact = their_logits("float", "float32")
+    assert mean_kl(exact, found) <= 1.25 * mean_kl(exact, decoder.load(folders[scheme])(tokens))
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+def test_other_real_architectures_run_in_torch(name, folders):
+    import torch
+    from transformers import AutoTokenizer
+
+    from jaxquant.torch import from_pretrained
+
+    model, text = from_pretrained(name, "fp8"), (TESTS / "data" / "prose.txt").read_text()
+    ids = AutoTokenizer.from_pretrained(name)(text[:300], return_tensors="pt").input_ids
+    with torch.no_grad():
+        floats = type(model).from_pretrained(name)
+        exact, found = (each(ids, labels=ids).logits.numpy() for each in (floats, model))
+    print(f"KL {mean_kl(exact, found):.4f}")
+    assert 0 < mean_kl(exact, found) < 0.1

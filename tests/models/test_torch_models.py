@@ -155,7 +155,7 @@ def test_what_cannot_be_converted_is_left_with_its_reason():
         "head: its weight is tied to embedding",
         "mate: its weight is tied to blocks.0.0",
         "blocks.*.* (2 layers): it matches skip",
-        "embedding: Embedding is not a Linear",
+        "embedding: torch.nn.modules.sparse.Embedding is not a Linear",
         "attention.out_proj: MultiheadAttention reads",
         "own: it has its own forward",
         "wide: its weight is float64",

@@ -1,4 +1,4 @@
-"""What vLLM and transformers need of a converted checkpoint: its `ignore`, and its shapes."""
+"""What vLLM and transformers need of a checkpoint that we write: its `ignore`, and its shapes."""
 
 import re
 from collections.abc import Iterator
@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 from jaxquant._basics.groups import BLOCK
 from jaxquant._basics.types import Shape
-from jaxquant._cli.linear_layers import OF_IMAGES_OR_SOUND
 
+OF_IMAGES_OR_SOUND = (
+    "vision|visual|image|video|audio|speech|acoustic|semantic|codec|vqmodel|vit_|projector"
+    "|connector|qformer|resampler|multi_?modal|sam_model"
+)
 _EMBEDDING = re.compile(
     r"(^|\.)(embed_(tokens|in|positions)|(word|position|token_type)_embeddings|w[tp]e|shared)$"
 )
@@ -37,7 +40,7 @@ _EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 
 class Conversion(NamedTuple):
-    """What `convert` writes. Layers go by their names, with their shapes."""
+    """What is written. Layers go by their names, with their shapes."""
 
     scheme: str
     model_type: str
