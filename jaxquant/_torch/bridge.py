@@ -72,6 +72,8 @@ def _readable(declared: Input, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if kernels can read it where it is, and otherwise a copy."""
     if tensor.is_neg():  # DLPack has no such flag
         tensor = tensor.resolve_neg()
+    if tensor.data_ptr() % tensor.element_size():  # as in some memory-mapped checkpoints
+        return tensor.clone(memory_format=torch.contiguous_format)
     if not declared.strided:
         return tensor.contiguous()
     if has_even_rows(tensor) and (not declared.aligned or _feeds_tensor_cores(tensor)):

@@ -121,3 +121,18 @@ def test_slice_of_a_stack(on, cut):
     sliced = jq.Quantized(on.put(stack.values)[cut], on.put(scale))
     got = on.call(jq.scaled_matmul, a, sliced, index=1)
     assert_product(got, oracle.scaled_matmul(a, b), "bfloat16")
+
+
+@pytest.mark.only("torch", "cpu")
+def test_tensors_that_start_at_an_odd_byte(on):
+    import torch
+
+    def shifted(tensor):
+        memory = bytearray(b"\0" + tensor.numpy().tobytes())
+        return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    x, bias = torch.randn(3, 64), torch.randn(40)
+    w = jq.quantize(torch.randn(40, 64), "int8")
+    odd = shifted(x), jq.Quantized(w.values, shifted(w.scale)), shifted(bias)
+    for _ in range(2):  # the second could be a replay
+        assert torch.equal(jq.linear(*odd), jq.linear(x, w, bias))
