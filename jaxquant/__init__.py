@@ -16,6 +16,7 @@ from jaxquant._api.ragged_dot import ragged_dot
 from jaxquant._api.weights import quantize_weight
 from jaxquant._basics.groups import PER_COLUMN, PER_ROW, PER_TENSOR
 from jaxquant._jax.kernels import export_checks
+from jaxquant._jax.policies import products_saveable
 from jaxquant._transform.function import quantize_fn
 from jaxquant._transform.params import quantize_params
 from jaxquant._transform.refresh import requantize
@@ -36,6 +37,7 @@ __all__ = [
     "linear",
     "moe",
     "pack",
+    "products_saveable",
     "quantize",
     "quantize_fn",
     "quantize_params",

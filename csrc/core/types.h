@@ -39,6 +39,11 @@ JQ_INLINE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+template <class T>
+JQ_INLINE constexpr T clamp(T value, T low, T high) {
+  return value < low ? low : value > high ? high : value;
+}
+
 JQ_INLINE bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_library(jaxquant_cpu STATIC kernels/portable.cc kernels/activation_table.cc matmul/product.cc
-  matmul/ragged.cc ${sources})
+  matmul/ragged.cc matmul/segmented.cc ${sources})
 target_include_directories(jaxquant_cpu PUBLIC ..)
 # A contracted multiply-add would round differently from the rules in docs/numerics.md.
 target_compile_options(jaxquant_cpu PRIVATE

@@ -19,6 +19,7 @@ class CpuBackend {
   Status matmul(const MatmulParams& params, std::string_view plan) const;
   Status gated_matmul(const GatedMatmulParams& params, std::string_view plan) const;
   Status ragged_matmul(const RaggedMatmulParams& params, std::string_view plan) const;
+  Status segmented_matmul(const SegmentedMatmulParams& params, std::string_view plan) const;
   Status moe(const MoeParams& params, std::string_view plan) const;
   static bool reads(Layout) { return true; }
 

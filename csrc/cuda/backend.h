@@ -32,6 +32,7 @@ class CudaBackend {
   Status matmul(const MatmulParams& params, std::string_view plan) const;
   Status gated_matmul(const GatedMatmulParams& params, std::string_view plan) const;
   Status ragged_matmul(const RaggedMatmulParams& params, std::string_view plan) const;
+  Status segmented_matmul(const SegmentedMatmulParams& params, std::string_view plan) const;
   Status moe(const MoeParams& params, std::string_view plan) const;
   static bool reads(Layout layout) { return layout == Layout::kRows; }
 

@@ -61,6 +61,11 @@ inline Status require(const Operand& operand) {
   return operand ? Status{} : invalid(operand.error("is missing"));
 }
 
+inline constexpr std::string_view kRuleNames[] = {"int8_static",  "int8_static_zero_point",
+                                                  "int8_dynamic", "int8_dynamic_zero_point",
+                                                  "fp8_static",   "fp8_tensor",
+                                                  "fp8_row",      "fp8_group"};
+
 // `names` are in the order of the enumeration.
 template <class Enum>
 Status as_choice(const char* option, std::string_view text, std::span<const std::string_view> names,

@@ -22,6 +22,7 @@ Status as_scratch(const Operand& operand, int64_t rows, const MatmulParams& p, M
 // too, which only panels may be, `x` is multiplied as it is and there are no scales.
 struct Product : Arguments {
   Operand x, a, a_scale, a_zero_point, b, b_scale, b_sums, bias, index, out, a_scratch, b_scratch;
+  bool takes_runs = false;  // whether `b` may have block scales for each of its rows
 
   bool block_scaled = option("block_scaled", false), fast_accum = option("fast_accum", false);
   std::string_view plan = option("plan", "");  // overrides the choice of kernel, for tests
@@ -89,6 +90,7 @@ struct Product : Arguments {
 
   Status read_scales(MatmulParams& p) const {
     p.block_scaled = block_scaled;
+    p.b_in_runs = takes_runs && block_scaled && p.n > 1 && b_scale && b_scale->size_from_end(1) == p.n;
     JQ_TRY(read_weight_tables(b_scale, b_sums, bool(a_zero_point), p.stack.size, p));
     return read_row_tables(a_scale, a_zero_point, p);
   }
@@ -100,6 +102,7 @@ struct ScaledMatmul : Product {
     b = input("b"), b_scale = input("b_scale"), b_sums = input("b_sums");
     bias = input("bias"), index = input("index");
     out = output("out"), a_scratch = scratch("a_scratch"), b_scratch = scratch("b_scratch");
+    takes_runs = true;
   }
 };
 

@@ -58,8 +58,7 @@ inline Status read_weight_tables(const Operand& scale, const Operand& sums, bool
   JQ_REQUIRE(!int8 || p.k <= kMaxInt8Depth, "K is past the int8 limit of 131071");
   JQ_REQUIRE(p.b.dtype == DType::kFp8 || !p.block_scaled, "block scales need fp8");
   JQ_REQUIRE(int8 || !zero_point, "a zero point needs int8");
-  const int64_t scale_rows = p.block_scaled ? ceil_div<int64_t>(p.n, kScaleBlock) : p.n;
-  JQ_TRY(as_table(scale, matrices, scale_rows, p, p.b_scale));
+  JQ_TRY(as_table(scale, matrices, ceil_div<int64_t>(p.n, channels_per_scale(p)), p, p.b_scale));
   return zero_point ? as_table(sums, matrices, p.n, p, p.b_sums) : Status{};
 }
 

@@ -5,12 +5,8 @@
 namespace jq {
 namespace {
 
-// In the order of the enumerations.
+// In the order of the enumeration.
 constexpr std::string_view kProducerNames[] = {"plain", "silu_mul", "rms_norm", "add_rms_norm"};
-constexpr std::string_view kRuleNames[] = {"int8_static",  "int8_static_zero_point",
-                                           "int8_dynamic", "int8_dynamic_zero_point",
-                                           "fp8_static",   "fp8_tensor",
-                                           "fp8_row",      "fp8_group"};
 
 // The transposing kernels serve the weight schemes alone.
 Status check_transposed(const QuantizeParams& p) {

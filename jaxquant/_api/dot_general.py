@@ -2,67 +2,20 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.linear import linear
-from jaxquant._api.operands import as_weight, usual_activation_group
-from jaxquant._api.quantize import dequantize, quantize
-from jaxquant._api.quantized import Quantized
-from jaxquant._api.weights import check_scheme, quantize_weight
+from jaxquant._api.linear import train_linear
+from jaxquant._api.training import Recipe
+from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
 from jaxquant._jax.adapter import JAX
 from jaxquant._jax.flatten import Flattening, explicit_mesh, shard_batch_alike, shard_like_floats
-from jaxquant._jax.sharding import explicit_sharding
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _product(scheme: str, k_axis: int, out_dtype: str, x: Array, kernel: Array) -> Array:
-    return linear(x, quantize_weight(kernel, scheme, contract_axes=k_axis), out_dtype=out_dtype)
-
-
-def straight_through_jvp(
-    layer: Callable[[Array], Array],
-    w: Quantized,
-    floats_product: Callable[[Array, Array, Array], Array],
-    primals: Sequence[Array],
-    tangents: Sequence[Any],
-) -> tuple[Array, Array]:
-    """Of `layer(x)`, whose weight `w` is made from a kernel. `primals` start with those two.
-
-    `floats_product(x, kernel, out)` is the same product in floats, and is sharded like `out`.
-    """
-    (x, kernel, *_), (x_tangent, kernel_tangent, *_) = primals, tangents
-    if isinstance(x_tangent, SymbolicZero):
-        out, tangent = layer(x), None
-    else:
-        out, tangent = jax.jvp(layer, (x,), (x_tangent,))
-    if not isinstance(kernel_tangent, SymbolicZero):
-        dtype = kernel.dtype if x.dtype == kernel.dtype else "float32"
-        group = usual_activation_group(as_weight("rhs", w))
-        rounded = dequantize(quantize(x, w.dtype, group=group), dtype)
-        term = floats_product(rounded, kernel_tangent.astype(dtype), out).astype(out.dtype)
-        tangent = term if tangent is None else tangent + term
-    return out, jnp.zeros_like(out) if tangent is None else tangent
-
-
-def _product_jvp(scheme: str, k_axis: int, out_dtype: str, primals: Any, tangents: Any) -> Any:
-    def floats_product(x: Array, kernel: Array, out: Array) -> Array:
-        numbers = ((x.ndim - 1,), (k_axis,)), ((), ())
-        return lax.dot_general(x, kernel, numbers, out_sharding=explicit_sharding(jax.typeof(out)))
-
-    w = quantize_weight(primals[1], scheme, contract_axes=k_axis)
-    layer = functools.partial(linear, w=w, out_dtype=out_dtype)
-    return straight_through_jvp(layer, w, floats_product, primals, tangents)
-
-
-_product.defjvp(_product_jvp, symbolic_zeros=True)
 
 
 def _as_axes(dimension_numbers: Any) -> tuple[list[int], list[int], list[int], list[int]]:
@@ -108,18 +61,21 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     scheme: str = "fp8",
+    backward: str | None = None,
     out_sharding: Any = None,
 ) -> Array:
     """`jax.lax.dot_general` in 8 bits, differentiable in both operands straight through.
 
     `lhs` is quantised as the activations of `scheme`, and `rhs` as its weight, at every call.
-    `precision` is taken because libraries pass it; 8-bit products have only one.
+    `backward` is as in `linear`. `precision` is taken because libraries pass it; 8-bit products
+    have only one.
     """
     framework_of("rhs", rhs)
     if framework_of("lhs", lhs, rhs=rhs) is not JAX:
         raise TypeError("dot_general is for JAX arrays only: with torch tensors, use linear")
     out_dtype = result_dtype(lhs, rhs, preferred_element_type)
     check_scheme(scheme)
+    recipe = Recipe.of(scheme, backward)
     lhs_k, rhs_k, lhs_batch, rhs_batch = _as_axes(dimension_numbers)
     lhs_free = _free_axes("lhs", lhs, lhs_k, lhs_batch)
     rhs_free = _free_axes("rhs", rhs, rhs_k, rhs_batch)
@@ -136,12 +92,12 @@ def dot_general(
     kernel, x = shard_batch_alike(len(batch), kernel, x)
     flattenings = []
     for start, axes in enumerate((rhs_k, rhs_free) if k_first else (rhs_free, rhs_k), len(batch)):
-        flattenings.append(Flattening.of(kernel, start, len(axes), row_major=scheme == "fp8-block"))
+        flattenings.append(Flattening.of(kernel, start, len(axes), row_major="fp8-block" in recipe))
         kernel = flattenings[-1].flatten(kernel, start)
     k, n = flattenings if k_first else reversed(flattenings)
     x = k.flatten(x, x.ndim - len(lhs_k))
 
-    product: Any = functools.partial(_product, scheme, 0 if k_first else 1, out_dtype)
+    product: Any = functools.partial(train_linear, recipe, out_dtype=out_dtype, transposed=k_first)
     for _ in batch:
         product = jax.vmap(product)
     out = n.unflatten(product(x, kernel), x.ndim - 1)

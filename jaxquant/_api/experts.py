@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._api.linear import is_8_bit
-from jaxquant._api.operands import Weight, as_weight
+from jaxquant._api.operands import Weight, as_weight, is_8_bit
 from jaxquant._api.packed import Packed
 from jaxquant._basics.groups import MAX_EXTENT
 from jaxquant._basics.types import INTEGERS, Array, check_dtype
@@ -24,7 +23,7 @@ def as_experts(name: str, w: Any, index: Any) -> Weight:
         found = "a packed float weight" if isinstance(w, Packed) else type(w).__name__
         raise TypeError(
             f"{name} must be a Quantized, or a Packed one, got {found}: make it with "
-            "quantize_weight(..., batch_axes=...)"
+            "quantize_weight(..., batch_axes=...), or pass a scheme to have that done at each call"
         )
     weight = as_weight(name, w)
     shape = weight.shape

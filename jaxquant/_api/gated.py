@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, Unpack
 
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.linear import is_8_bit, prepare_linear, run_linear
+from jaxquant._api.linear import prepare_linear, run_linear, train_linear
 from jaxquant._api.matmul import Product, run_product
-from jaxquant._api.operands import as_weight, kind
+from jaxquant._api.operands import as_weight, framework_of_activations, is_8_bit, kind
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantize import QuantizeKeywords, check_keywords
-from jaxquant._api.quantized import Quantized, check_quantized
+from jaxquant._api.quantized import Quantized
+from jaxquant._api.training import Recipe
 from jaxquant._basics.types import Array, DTypeLike
 from jaxquant._ops.gated import ACTIVATIONS, GATED_MATMUL, UP_NAMES, GatedOptions, splits_in_place
 
@@ -26,6 +27,8 @@ def gated_linear(
     out_dtype: DTypeLike | None = None,
     fast_accum: bool = False,
     index: Array | int | None = None,
+    scheme: str | None = None,
+    backward: str | None = None,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
     """`activation(gate) * up`, where `gate` and `up` are the halves of `linear(x, w, bias)`.
@@ -35,6 +38,10 @@ def gated_linear(
     `"gelu_tanh"`. The other arguments, and the gradients, are those of `linear`.
     """
     check_activation(activation)
+    if scheme is not None or backward is not None:
+        check_keywords("gated_linear", as_quantize)
+        others = out_dtype, fast_accum, index, as_quantize
+        return _train(Recipe.of(scheme, backward), activation, x, w, bias, *others)
     if not as_quantize:
         return run_product(_BY_ACTIVATION[activation], x, w, bias, out_dtype, fast_accum, index)
     check_keywords("gated_linear", as_quantize)
@@ -89,7 +96,7 @@ def _gated_linear(
     index: Array | int | None,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
-    framework = check_quantized("x", x) if isinstance(x, Quantized) else framework_of("x", x)
+    framework = framework_of_activations(x)
     weights, biases = _parts(w, bias)
     _check_shapes(weights)
     names = list(weights)
@@ -115,6 +122,44 @@ def _gated_linear(
         return in_steps(*arguments)
     # A backward pass needs the gate and up values, which the fused kernel never stores.
     return framework.unless_differentiated(fused, in_steps, *arguments)
+
+
+def _train(
+    recipe: Recipe,
+    activation: str,
+    x: Array | Quantized,
+    w: Any,
+    bias: Any,
+    out_dtype: DTypeLike | None,
+    fast_accum: bool,
+    index: Array | int | None,
+    as_quantize: QuantizeKeywords,
+) -> Array:
+    framework = framework_of_activations(x)
+    named, biases = _parts(w, bias)
+    _check_shapes(named)
+    weights, indices = zip(
+        *(recipe.prepare(*each, index, 2) for each in named.items()), strict=True
+    )
+
+    def fused(x: Any, weights: Any, biases: Any, index: Any, as_quantize: Any) -> Array:
+        w = [recipe.quantize(each) for each in weights]
+        w, bias = (w, biases) if len(w) == 2 else (w[0], biases[0])
+        return _gated_linear(activation, x, w, bias, out_dtype, fast_accum, index, **as_quantize)
+
+    def in_steps(x: Any, weights: Any, biases: Any, index: Any, as_quantize: Any) -> Array:
+        halves = [
+            train_linear(recipe, x, w, bias, out_dtype, fast_accum, index, as_quantize)
+            for w, bias in zip(weights, biases, strict=True)
+        ]
+        return framework.gated_activation(activation, *halves)
+
+    arguments = x, weights, biases, indices[0], as_quantize
+    if as_quantize or isinstance(x, Quantized):  # these may tie rows together
+        return framework.rowwise(
+            lambda _, *own: fused(*own), lambda _, *own: in_steps(*own), (), *arguments
+        )
+    return framework.rowwise(fused, in_steps, *arguments)
 
 
 def _run_gated(activation: str, products: Sequence[Product]) -> Array:

@@ -6,8 +6,9 @@ from jaxquant._api import operands
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.matmul import Product, prepare_product, run_product
 from jaxquant._api.packed import Packed, checked_layout
-from jaxquant._api.quantize import Producer, QuantizeKeywords, Request, check_keywords, prepare
+from jaxquant._api.quantize import QuantizeKeywords, check_keywords
 from jaxquant._api.quantized import Quantized, check_quantized
+from jaxquant._api.training import Layer, Recipe, run_layer
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK
 from jaxquant._basics.types import FLOATS, Array, DTypeLike, check_dtype
@@ -35,6 +36,8 @@ def linear(
     out_dtype: DTypeLike | None = None,
     fast_accum: bool = False,
     index: Array | int | None = None,
+    scheme: str | None = None,
+    backward: str | None = None,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
     """Quantises `x` `[..., K]` to suit the weight `w` `[N, K]`, and multiplies: `[..., N]`.
@@ -46,16 +49,38 @@ def linear(
     The result has the dtype of `x` by default, or bfloat16 if `x` is `Quantized`. The other
     arguments are those of `scaled_matmul`.
 
-    It is differentiable in a float `x` (straight through the rounding), `bias` and a float `w`.
+    It is differentiable in a float `x` (straight through the rounding), `bias` and a float `w`. For
+    training, `scheme` quantises a float `w` at each call, as `quantize_weight` does, and `backward`
+    names a scheme for the backward products, which are otherwise in floats.
     """
+    if scheme is not None or backward is not None:
+        check_keywords("linear", as_quantize)
+        recipe = Recipe.of(scheme, backward)
+        return train_linear(recipe, x, w, bias, out_dtype, fast_accum, index, as_quantize)
     if not as_quantize:
         return run_product(run_linear, x, w, bias, out_dtype, fast_accum, index)
     check_keywords("linear", as_quantize)
     return run_linear(x, w, bias, out_dtype, fast_accum, index, **as_quantize)
 
 
-def is_8_bit(w: Quantized | Packed | Array) -> bool:
-    return isinstance(w._weight if isinstance(w, Packed) else w, Quantized)
+def train_linear(
+    recipe: Recipe,
+    x: Array | Quantized,
+    w: Quantized | Packed | Array,
+    bias: Array | None = None,
+    out_dtype: DTypeLike | None = None,
+    fast_accum: bool = False,
+    index: Array | int | None = None,
+    as_quantize: QuantizeKeywords | None = None,
+    transposed: bool = False,
+) -> Array:
+    """With `transposed`, a float `w` is `[K, N]`."""
+    w, index = recipe.prepare("w", w, index, rank=2)
+    framework = operands.framework_of_activations(x)
+    shape = tuple(w.shape[::-1] if transposed else w.shape)
+    operands.check_shapes("x", tuple(x.shape), "w", shape, index)
+    layer = Layer(framework, recipe, run_linear, out_dtype, fast_accum, transposed)
+    return run_layer(layer, x, w, bias, None, index, as_quantize or {})
 
 
 def run_linear(
@@ -68,7 +93,7 @@ def run_linear(
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
     fast_accum = as_flag("fast_accum", fast_accum)
-    if not is_8_bit(w):
+    if not operands.is_8_bit(w):
         refuse_options("w is a float weight", as_quantize)
         if isinstance(x, Quantized):
             raise TypeError("x is Quantized but w is not: quantise w, or pass a float x")
@@ -113,21 +138,8 @@ def prepare_linear(
         inputs = {"a": x, "b": weight.values, "b_scale": weight.scale, "bias": bias, "index": index}
         options = MatmulOptions(out_dtype, block_scaled, fast_accum, "", *weight.layout)
         return Product(framework, options, x, weight, inputs)
-    a = quantize_for(x, weight, as_quantize).run()[0]
+    a = operands.quantize_for(x, weight, as_quantize).run()[0]
     return prepare_product("x", a, weight, bias, out_dtype, fast_accum, index)
-
-
-def quantize_for(x: Array, weight: operands.Weight, as_quantize: QuantizeKeywords) -> Request:
-    """The checked quantisation of `x` that suits the weight, as far as the keywords leave open."""
-    group, keywords = operands.usual_activation_group(weight), as_quantize.copy()
-    if keywords.get("group") is None and (
-        group == ACTIVATION_BLOCK or keywords.get("scale") is None
-    ):
-        keywords["group"] = group
-    request = prepare(Producer(x), weight.dtype, **keywords)
-    # Refuses groups that do not suit the weight, before anything is launched.
-    operands.is_block_scaled("x", tuple(x.shape), request.group, weight)
-    return request
 
 
 def _float_linear(x: Array, w: Any, bias: Array | None, out_dtype: DTypeLike, index: Any) -> Array:

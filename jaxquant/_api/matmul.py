@@ -7,7 +7,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.operands import Weight, as_index, as_weight, check_product, is_block_scaled
+from jaxquant._api.operands import (
+    Weight,
+    are_in_runs,
+    as_index,
+    as_weight,
+    check_product,
+    is_block_scaled,
+)
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._basics.arguments import as_flag, unless_number
@@ -56,15 +63,18 @@ def prepare_product(
     fast_accum: bool = False,
     index: Array | int | None = None,
     plan: str = "",
+    *,
+    takes_runs: bool = False,
 ) -> Product:
-    """`scaled_matmul`, whose errors call the first operand `name`."""
+    """`scaled_matmul`, whose errors call the first operand `name`. Layers take no runs in `b`."""
     check_quantized(name, a)
     framework = framework_of(
         name, a.values, **{b.name: b.values}, bias=bias, index=unless_number(index)
     )
     check_same_codes(name, a, b)
     check_product(name, a.shape, b, bias, index)
-    block_scaled = is_block_scaled(name, a.shape, a.group, b)
+    in_runs = takes_runs and are_in_runs(a, b)
+    block_scaled = in_runs or is_block_scaled(name, a.shape, a.group, b)
     out_dtype = check_dtype("out_dtype", out_dtype, FLOATS)
     fast_accum = as_flag("fast_accum", fast_accum)
     index = as_index(framework, index, b.values)
@@ -87,7 +97,7 @@ def prepare_product(
 
 
 def multiply(name: str, a: Quantized, b: Weight, *others: Any, **options: Any) -> Array:
-    return prepare_product(name, a, b, *others, **options).run()
+    return prepare_product(name, a, b, *others, **options, takes_runs=True).run()
 
 
 def run_product(function: Callable[..., Array], a: Any, *others: Any) -> Array:
@@ -118,7 +128,7 @@ def scaled_matmul(
     """Multiplies `a` `[..., K]` by the transpose of `b` `[N, K]`, giving `[..., N]`.
 
     Both are int8 or both fp8. Each has one scale, or one per row; or, in fp8, `a` is in groups of
-    `(1, 128)` and `b` of `(128, 128)`. Only `a` may have a zero point.
+    `(1, 128)` and `b` of `(128, 128)` or `(1, 128)`. Only `a` may have a zero point.
 
     Args:
         bias: `[N]`, of any float dtype.

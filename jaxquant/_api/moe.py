@@ -12,7 +12,8 @@ from jaxquant._api.operands import Weight
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantize import Producer, QuantizeKeywords, Request, check_keywords, prepare
 from jaxquant._api.quantized import Quantized
-from jaxquant._api.ragged import run_ragged_linear
+from jaxquant._api.ragged import run_ragged_linear, train_ragged_linear
+from jaxquant._api.training import NO_TRAINING, Recipe
 from jaxquant._basics.arguments import as_flag, as_int32, is_number, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK, as_group
 from jaxquant._basics.types import FLOATS, INTEGERS, Array, DTypeLike, Shape, check_dtype
@@ -21,7 +22,7 @@ from jaxquant._ops.framework import Framework
 from jaxquant._ops.gated import ACTIVATIONS
 from jaxquant._ops.operation import check_shape, spec_of
 
-Experts: TypeAlias = Quantized | Packed
+Experts: TypeAlias = Quantized | Packed | Array
 
 
 def moe(
@@ -36,6 +37,8 @@ def moe(
     out_dtype: DTypeLike | None = None,
     fast_accum: bool = False,
     index: Array | int | None = None,
+    scheme: str | None = None,
+    backward: str | None = None,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
     """Sends each token through its experts' gated MLPs, and sums their weighted results.
@@ -51,19 +54,21 @@ def moe(
         first_expert: the id of the weights' first expert; an integer, or a scalar on the device.
         index: picks a layer, as in `linear`. Each weight then has a leading layer axis.
 
-    `out_dtype`, `fast_accum` and the keywords of a dynamic `quantize` apply to both products.
+    `out_dtype`, `fast_accum`, `scheme`, `backward` and the keywords of a dynamic `quantize` apply
+    to both products. Float weights need a `scheme`.
 
-    It is differentiable in `x`, straight through the roundings, and in `expert_weights`.
+    It is differentiable in `x`, in `expert_weights` and in float weights, straight through the
+    roundings.
     """
     check_activation(activation)
     # An eager torch call is replayed only if all its operands are tensors or absent.
     is_zero = isinstance(first_expert, int) and is_number(first_expert) and first_expert == 0
     routing = expert_ids, expert_weights, None if is_zero else first_expert
     arguments = x, (gate_up, down), routing, out_dtype, fast_accum, index
-    if not as_quantize:
+    if not as_quantize and scheme is None and backward is None:
         return run_product(_BY_ACTIVATION[activation], *arguments)
     check_keywords("moe", as_quantize)
-    return _moe(activation, *arguments, **as_quantize)
+    return _moe(activation, *arguments, Recipe.of(scheme, backward), **as_quantize)
 
 
 def _moe(
@@ -74,36 +79,45 @@ def _moe(
     out_dtype: DTypeLike | None,
     fast_accum: bool,
     index: Array | int | None,
+    recipe: Recipe = NO_TRAINING,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
-    def prepare(x: Array, weights: Any, routing: Any, index: Any, as_quantize: Any) -> Moe:
-        (gate_up, down), (ids, expert_weights, first) = weights, routing
-        others = out_dtype, fast_accum, index, as_quantize
-        return prepare_moe(activation, x, gate_up, down, ids, expert_weights, first, *others)
+    def prepare(rows: Any, weights: Any, first: Any, index: Any, as_quantize: Any) -> Moe:
+        (x, ids, expert_weights), (*halves, down) = rows, map(recipe.quantize, weights)
+        others = ids, expert_weights, first, out_dtype, fast_accum, index, as_quantize
+        return prepare_moe(activation, x, halves if is_pair else halves[0], down, *others)
 
-    def with_gradients(x: Array, weights: Any, routing: Any, index: Any, as_quantize: Any) -> Array:
-        (gate_up, down), (ids, expert_weights, first) = weights, routing
-        fixed_x, fixed_weights = map(framework.stop_gradient, (x, expert_weights))
-        call = prepare(fixed_x, weights, (ids, fixed_weights, first), index, as_quantize)
+    def with_gradients(rows: Any, weights: Any, first: Any, index: Any, as_quantize: Any) -> Array:
+        x, ids, expert_weights = rows
+        fixed_rows = framework.stop_gradient(x), ids, framework.stop_gradient(expert_weights)
+        fixed = list(map(framework.stop_gradient, weights)) if recipe.scheme else weights
+        call = prepare(fixed_rows, fixed, first, index, as_quantize)
 
         def mlps(rows: Array, group_sizes: Array) -> Array:
             def product(rows: Array, w: Experts) -> Array:
-                others = None, call.options.out_dtype, fast_accum, index
-                return run_ragged_linear(rows, w, group_sizes, *others, **as_quantize)
+                others = group_sizes, None, call.options.out_dtype, fast_accum, index
+                if recipe == NO_TRAINING:
+                    return run_ragged_linear(rows, w, *others, **as_quantize)
+                return train_ragged_linear(recipe, rows, w, *others, as_quantize)
 
-            halves = gate_up if isinstance(gate_up, tuple | list) else [gate_up]
-            hidden = framework.gated_activation(activation, *(product(rows, w) for w in halves))
-            return product(hidden, down)
+            halves = (product(rows, w) for w in weights[:-1])
+            return product(framework.gated_activation(activation, *halves), weights[-1])
 
         routing = call.inputs["expert_ids"], expert_weights, call.inputs["first_expert"]
-        return framework.moe_gradients(call.run(), mlps, down.shape[-3], x, *routing)
+        return framework.moe_gradients(call.run(), mlps, weights[-1].shape[-3], x, *routing)
+
+    def fused(*arguments: Any) -> Array:
+        return prepare(*arguments).run()
 
     framework_of("expert_weights", routing[1])
     framework = framework_of("x", x, expert_weights=routing[1])
-    arguments = x, weights, routing, index, as_quantize
-    return framework.unless_differentiated(
-        lambda *arguments: prepare(*arguments).run(), with_gradients, *arguments
-    )
+    named, is_pair = _named(*weights).values(), isinstance(weights[0], tuple | list)
+    rows, first = (x, *routing[:2]), routing[2]
+    if recipe == NO_TRAINING:
+        arguments = rows, [w for _, w in named], first, index, as_quantize
+        return framework.unless_differentiated(fused, with_gradients, *arguments)
+    layer, indices = zip(*(recipe.prepare(*each, index, 3) for each in named), strict=True)
+    return framework.rowwise(fused, with_gradients, rows, layer, first, indices[0], as_quantize)
 
 
 class Moe(NamedTuple):
@@ -117,8 +131,8 @@ class Moe(NamedTuple):
         return self.framework.run(MOE, self.options, **self.inputs)[0]
 
 
-def _as_weights(gate_up: Any, down: Any, index: Any) -> dict[str, Weight]:
-    """By the names of `MOE`."""
+def _named(gate_up: Any, down: Any) -> dict[str, tuple[str, Any]]:
+    """By the names of `MOE`, each with the name that errors give it."""
     named = {"gate": ("gate_up", gate_up)}
     if isinstance(gate_up, tuple | list):
         if len(gate_up) != 2:
@@ -126,8 +140,7 @@ def _as_weights(gate_up: Any, down: Any, index: Any) -> dict[str, Weight]:
                 f"gate_up must be one weight or a pair (gate, up), got {len(gate_up)} weights"
             )
         named = {"gate": ("gate_up[0]", gate_up[0]), "up": ("gate_up[1]", gate_up[1])}
-    named["down"] = "down", down
-    return {key: experts.as_experts(name, w, index) for key, (name, w) in named.items()}
+    return named | {"down": ("down", down)}
 
 
 def _check_weights(x: Shape, gate: Weight, down: Weight, up: Weight | None = None) -> None:
@@ -208,7 +221,7 @@ def prepare_moe(
     as_quantize: QuantizeKeywords,
 ) -> Moe:
     """The call of `moe`, which has no gradient."""
-    weights = _as_weights(gate_up, down, index)
+    weights = {key: experts.as_experts(*w, index) for key, w in _named(gate_up, down).items()}
     gate, down = weights["gate"], weights["down"]
     framework_of("expert_ids", expert_ids)
     arrays = {"expert_ids": expert_ids, "expert_weights": expert_weights}

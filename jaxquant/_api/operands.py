@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxquant._api.frameworks import framework_of
 from jaxquant._api.packed import Packed, checked_layout
+from jaxquant._api.quantize import Producer, QuantizeKeywords, Request, prepare
 from jaxquant._api.quantized import Quantized, check_quantized
 from jaxquant._basics import groups
 from jaxquant._basics.arguments import is_number
@@ -29,6 +30,14 @@ class Weight(NamedTuple):
     scale: Array
     sums: Array | None
     layout: Layout = ROWS
+
+
+def is_8_bit(w: Quantized | Packed | Array) -> bool:
+    return isinstance(w._weight if isinstance(w, Packed) else w, Quantized)
+
+
+def framework_of_activations(x: Array | Quantized) -> Framework:
+    return check_quantized("x", x) if isinstance(x, Quantized) else framework_of("x", x)
 
 
 def as_weight(name: str, w: Any) -> Weight:
@@ -74,6 +83,13 @@ def kind(b: Weight) -> tuple[str, Layout, Group]:
     return b.dtype, b.layout, usual_activation_group(b)
 
 
+def are_in_runs(a: Quantized, b: Weight) -> bool:
+    """Whether both are in groups of (1, 128), which only `scaled_matmul` takes."""
+    is_usual = any(groups.tiles_alike(a.shape, a.group, own) for own in _activation_groups(b))
+    in_runs = all(groups.tiles_alike(each.shape, each.group, ACTIVATION_BLOCK) for each in (a, b))
+    return b.dtype == FP8 and in_runs and not is_usual
+
+
 def is_block_scaled(name: str, shape: Shape, group: Group, b: Weight) -> bool:
     """Whether activations in these groups go with `b` by blocks, or else by rows."""
     for wanted in _activation_groups(b):
@@ -83,6 +99,19 @@ def is_block_scaled(name: str, shape: Shape, group: Group, b: Weight) -> bool:
         f"{name} has group {group} and {b.name} has group {b.group}, in {b.dtype}. Each must be "
         f"PER_TENSOR or PER_ROW; or, in fp8, {name} {ACTIVATION_BLOCK} and {b.name} {WEIGHT_BLOCK}"
     )
+
+
+def quantize_for(x: Array, weight: Weight, as_quantize: QuantizeKeywords) -> Request:
+    """The checked quantisation of `x` that suits the weight, as far as the keywords leave open."""
+    group, keywords = usual_activation_group(weight), as_quantize.copy()
+    if keywords.get("group") is None and (
+        group == ACTIVATION_BLOCK or keywords.get("scale") is None
+    ):
+        keywords["group"] = group
+    request = prepare(Producer(x), weight.dtype, **keywords)
+    # Refuses groups that do not suit the weight, before anything is launched.
+    is_block_scaled("x", tuple(x.shape), request.group, weight)
+    return request
 
 
 def check_shapes(a_name: str, a: Shape, b_name: str, b: Shape, index: Any) -> None:

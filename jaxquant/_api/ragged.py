@@ -4,11 +4,12 @@ from typing import Any, NamedTuple, Unpack
 
 from jaxquant._api import experts, operands
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.linear import quantize_for, refuse_options
+from jaxquant._api.linear import refuse_options
 from jaxquant._api.matmul import check_same_codes, for_rows, run_product
 from jaxquant._api.packed import Packed
 from jaxquant._api.quantize import QuantizeKeywords, check_keywords
 from jaxquant._api.quantized import Quantized, check_quantized
+from jaxquant._api.training import Layer, Recipe, run_layer
 from jaxquant._basics.arguments import as_flag, unless_number
 from jaxquant._basics.groups import ACTIVATION_BLOCK, as_group
 from jaxquant._basics.types import FLOATS, INTEGERS, Array, DTypeLike, Shape, check_dtype
@@ -20,13 +21,15 @@ from jaxquant._ops.operation import check_shape, spec_of
 
 def ragged_linear(
     x: Array | Quantized,
-    w: Quantized | Packed,
+    w: Quantized | Packed | Array,
     group_sizes: Array,
     bias: Array | None = None,
     *,
     out_dtype: DTypeLike | None = None,
     fast_accum: bool = False,
     index: Array | int | None = None,
+    scheme: str | None = None,
+    backward: str | None = None,
     **as_quantize: Unpack[QuantizeKeywords],
 ) -> Array:
     """`linear` of each group of the rows of `x` `[M, K]` with its own expert of `w` `[E, N, K]`.
@@ -37,8 +40,13 @@ def ragged_linear(
     `bias` is `[E, N]`. With `index`, `w` is a stack `[L, E, N, K]`. The other arguments are those
     of `linear`, except that a dynamic scale never spans rows.
 
-    It has the gradients of `linear`. Those of the rows past the last group are zero.
+    It has the gradients of `linear`. Those of the rows past the last group are zero. A float `w`
+    needs a `scheme`.
     """
+    if scheme is not None or backward is not None:
+        check_keywords("ragged_linear", as_quantize)
+        others = bias, out_dtype, fast_accum, index, as_quantize
+        return train_ragged_linear(Recipe.of(scheme, backward), x, w, group_sizes, *others)
     arguments = x, (w, group_sizes), bias, out_dtype, fast_accum, index
     if not as_quantize:
         return run_product(_as_product, *arguments)
@@ -48,6 +56,31 @@ def ragged_linear(
 
 def _as_product(x: Any, w_and_sizes: Any, *others: Any) -> Array:
     return run_ragged_linear(x, *w_and_sizes, *others)
+
+
+def train_ragged_linear(
+    recipe: Recipe,
+    x: Array | Quantized,
+    w: Quantized | Packed | Array,
+    group_sizes: Array,
+    bias: Array | None = None,
+    out_dtype: DTypeLike | None = None,
+    fast_accum: bool = False,
+    index: Array | int | None = None,
+    as_quantize: QuantizeKeywords | None = None,
+    transposed: bool = False,
+) -> Array:
+    """With `transposed`, a float `w` is `[E, K, N]`."""
+    w, index = recipe.prepare("w", w, index, rank=3)
+    shape = tuple(w.shape) if recipe.scheme else experts.as_experts("w", w, index).shape
+    framework = operands.framework_of_activations(x)
+    framework_of("group_sizes", group_sizes)
+    framework_of("x", x.values if isinstance(x, Quantized) else x, group_sizes=group_sizes)
+    shape = (shape[0], shape[2], shape[1]) if transposed else shape
+    _check_shapes(tuple(x.shape), shape, group_sizes, None)
+    sizes = experts.as_integers(framework, "group_sizes", group_sizes)
+    layer = Layer(framework, recipe, run_ragged_linear, out_dtype, fast_accum, transposed)
+    return run_layer(layer, x, w, bias, sizes, index, as_quantize or {})
 
 
 def run_ragged_linear(
@@ -127,7 +160,7 @@ def prepare_ragged(
     index = operands.as_index(framework, index, weight.values)
     if as_quantize and not isinstance(x, Quantized):
         _refuse_shared_scales(as_quantize)
-        x = quantize_for(x, weight, as_quantize).run()[0]
+        x = operands.quantize_for(x, weight, as_quantize).run()[0]
 
     inputs = {"a": x}
     if isinstance(x, Quantized):

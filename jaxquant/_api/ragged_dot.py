@@ -1,40 +1,18 @@
 """An 8-bit stand-in for `jax.lax.ragged_dot`."""
 
-import functools
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxquant._api.dot_general import result_dtype, straight_through_jvp
-from jaxquant._api.experts import as_integers
+from jaxquant._api.dot_general import result_dtype
 from jaxquant._api.frameworks import framework_of
-from jaxquant._api.quantized import Quantized
-from jaxquant._api.ragged import ragged_linear
-from jaxquant._api.weights import check_scheme, quantize_weight
+from jaxquant._api.ragged import train_ragged_linear
+from jaxquant._api.training import Recipe
+from jaxquant._api.weights import check_scheme
 from jaxquant._basics.types import INTEGERS, Array, DTypeLike
 from jaxquant._jax.adapter import JAX
-from jaxquant._jax.ragged_gradient import float_ragged_dot
 from jaxquant._ops.operation import check_shape, spec_of
-
-
-def _weight(scheme: str, kernels: Array) -> Quantized:
-    return quantize_weight(kernels, scheme, contract_axes=1, batch_axes=0)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _product(scheme: str, out_dtype: str, x: Array, kernels: Array, group_sizes: Array) -> Array:
-    return ragged_linear(x, _weight(scheme, kernels), group_sizes, out_dtype=out_dtype)
-
-
-def _product_jvp(scheme: str, out_dtype: str, primals: Any, tangents: Any) -> Any:
-    w, group_sizes = _weight(scheme, primals[1]), primals[2]
-    layer = functools.partial(ragged_linear, w=w, group_sizes=group_sizes, out_dtype=out_dtype)
-    floats_product = functools.partial(float_ragged_dot, *primals[1:])
-    return straight_through_jvp(layer, w, floats_product, primals, tangents)
-
-
-_product.defjvp(_product_jvp, symbolic_zeros=True)
 
 
 def ragged_dot(
@@ -45,15 +23,16 @@ def ragged_dot(
     preferred_element_type: DTypeLike | None = None,
     *,
     scheme: str = "fp8",
+    backward: str | None = None,
     group_offset: None = None,
     out_sharding: Any = None,
 ) -> Array:
     """`jax.lax.ragged_dot` in 8 bits, differentiable in both operands straight through.
 
     `lhs` `[M, K]` is quantised as the activations of `scheme`, and `rhs` `[E, K, N]` as its
-    weights, at every call. `group_sizes` is as in `ragged_linear`. `precision` and `group_offset`
-    are taken because libraries pass them: 8-bit products have one precision, and, as in JAX, there
-    can be no offset.
+    weights, at every call. `group_sizes` and `backward` are as in `ragged_linear`. `precision` and
+    `group_offset` are taken because libraries pass them: 8-bit products have one precision, and, as
+    in JAX, there can be no offset.
     """
     framework_of("rhs", rhs)
     framework_of("group_sizes", group_sizes)
@@ -69,5 +48,6 @@ def ragged_dot(
             f"{rhs.shape}"
         )
     check_shape("group_sizes", spec_of(group_sizes), rhs.shape[:1], INTEGERS)
-    out = _product(scheme, out_dtype, lhs, rhs, as_integers(JAX, "group_sizes", group_sizes))
+    recipe = Recipe.of(scheme, backward)
+    out = train_ragged_linear(recipe, lhs, rhs, group_sizes, out_dtype=out_dtype, transposed=True)
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)

@@ -15,9 +15,9 @@ from jaxquant._ops.operation import Spec, check_matrix
 SCHEMES = {"int8": (INT8, PER_ROW), "fp8": (FP8, PER_ROW), "fp8-block": (FP8, WEIGHT_BLOCK)}
 
 
-def check_scheme(scheme: Any) -> None:
+def check_scheme(scheme: Any, name: str = "scheme") -> None:
     if not isinstance(scheme, str) or scheme not in SCHEMES:
-        raise ValueError(f"scheme must be one of {', '.join(map(repr, SCHEMES))}, got {scheme!r}")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, SCHEMES))}, got {scheme!r}")
 
 
 def _as_axes(name: str, given: Any, rank: int, least: int) -> list[int]:

@@ -14,7 +14,9 @@ from jaxquant._jax import (
     moe_gradient,
     primitives,
     ragged_gradient,
+    rowwise,
     sharding,
+    training,
 )
 from jaxquant._ops.framework import Framework
 
@@ -27,6 +29,11 @@ class Jax(Framework):
     moe_gradients = staticmethod(moe_gradient.moe_gradients)
     gated_activation = staticmethod(gated_gradient.gated_activation)
     unless_differentiated = staticmethod(gradients.unless_differentiated)
+    rowwise = staticmethod(rowwise.rowwise)
+    with_float_backward = staticmethod(training.with_float_backward)
+    with_8_bit_backward = staticmethod(training.with_8_bit_backward)
+    tokens_of = staticmethod(training.tokens_of)
+    runs_of = staticmethod(training.runs_of)
     broadcast_to = staticmethod(jnp.broadcast_to)
     permute = staticmethod(jnp.transpose)
     as_matrix = staticmethod(flatten.as_matrix)
@@ -72,11 +79,15 @@ class Jax(Framework):
     def copy(self, array: Array) -> Array:
         return jnp.copy(array)
 
+    def pick(self, stack: Array, index: Array | None) -> Array:
+        if index is None:
+            return stack
+        return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
+
     def float_linear(
         self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
     ) -> Array:
-        if index is not None:
-            w = jax.lax.dynamic_index_in_dim(w, index, keepdims=False, allow_negative_indices=False)
+        w = self.pick(w, index)
         if x.dtype != w.dtype:
             x, w = self.astype(x, "float32"), self.astype(w, "float32")
         out = jax.lax.dot_general(

@@ -41,7 +41,7 @@ def _without(spec: AxisSpec, taken: AxisSpec) -> AxisSpec:
     return tuple(tuple(a for a in axes if not any(a in each for each in taken)) for axes in spec)
 
 
-def _unmark_reduced(array: Array) -> Array:
+def unmark_reduced(array: Array) -> Array:
     """A `reduced` array needs an unreduced gradient, which the transpose of this reshard makes."""
     sharding = jax.typeof(array).sharding
     if not sharding.spec.reduced:
@@ -51,7 +51,7 @@ def _unmark_reduced(array: Array) -> Array:
 
 def shard_batch_alike(count: int, weight: Array, x: Array, *others: Array | None) -> list[Array]:
     """Shards the first `count` axes of all the arrays as the weight's, or else as those of `x`."""
-    arrays = [None if a is None else _unmark_reduced(a) for a in (weight, x, *others)]
+    arrays = [None if a is None else unmark_reduced(a) for a in (weight, x, *others)]
     if not count or (mesh := explicit_mesh(*arrays)) is None:
         return arrays
     own = spec_of(weight)[:count]

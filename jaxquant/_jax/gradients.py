@@ -16,6 +16,7 @@ from jaxquant._jax.call import Call, Inputs
 from jaxquant._jax.primitives import PRIMITIVES, bind, refuse_gradient, run, vary_alike
 from jaxquant._jax.rules.dequantized_matmul import DEQUANTIZED_MATMUL, Options
 from jaxquant._jax.sharding import bias_rows, explicit_sharding
+from jaxquant._jax.traced import jvp_of_moving, split_traced
 from jaxquant._ops.framework import FrozenWeight
 from jaxquant._ops.layouts import Layout
 
@@ -138,23 +139,14 @@ def straight_through(
 def unless_differentiated(
     fast: Callable[..., Array], plain: Callable[..., Array], *trees: Any
 ) -> Array:
-    leaves, structure = jax.tree.flatten(trees)
-    traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    traced, rebuild = split_traced(trees)
     if not traced:
         return fast(*trees)
-    fixed = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
-
-    def call(function: Callable[..., Array], arrays: dict[int, Array]) -> Array:
-        return function(
-            *jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(fixed)])
-        )
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        (arrays,), (own,) = primals, tangents
-        moving = {i: t for i, t in own.items() if not isinstance(t, SymbolicZero)}
-        start = {i: arrays[i] for i in moving}
-        return jax.jvp(lambda moved: call(plain, arrays | moved), [start], [moving])
+        moving = {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
+        return jvp_of_moving(lambda arrays: plain(*rebuild(arrays)), primals[0], moving)
 
-    function = jax.custom_jvp(lambda arrays: call(fast, arrays))
+    function = jax.custom_jvp(lambda arrays: fast(*rebuild(arrays)))
     function.defjvp(jvp, symbolic_zeros=True)
     return function(traced)

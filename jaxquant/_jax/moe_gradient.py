@@ -44,8 +44,6 @@ def moe_gradients(
     weights: Array,
     first_expert: Array | None,
 ) -> Array:
-    if not (isinstance(x, jax.core.Tracer) or isinstance(weights, jax.core.Tracer)):
-        return out
     # Devices that have tokens of their own on explicit axes each sort their own.
     sharding = explicit_sharding(jax.typeof(out))
     mesh_axes = sum(explicit_spec(jax.typeof(out))[:-1], ()) if sharding else ()

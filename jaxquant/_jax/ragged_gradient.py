@@ -62,6 +62,13 @@ def routing_of(group_sizes: Array, m: int) -> Inputs:
     return {"row_experts": row_experts, "experts": jnp.arange(len(ends), dtype="int32")}
 
 
+def bias_of_rows(bias: Array, group_sizes: Array, out: Array) -> Array:
+    """The bias of each row of `out`: its expert's, or zeros."""
+    bias, _ = vary_alike(on_every_device(bias).astype("float32"), out)
+    of_rows = bias.at[routing_of(group_sizes, out.shape[0])["row_experts"]]
+    return of_rows.get(mode="fill", fill_value=0).astype(out.dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class _RaggedTangent:
     block_scaled: bool
@@ -69,9 +76,9 @@ class _RaggedTangent:
 
     def __call__(self, arrays: Inputs, moving: Inputs) -> Array:
         out = arrays["out"]
-        routing = routing_of(arrays["group_sizes"], out.shape[0])
         terms: list[Array] = []
         if (x := moving.get("x")) is not None:
+            routing = routing_of(arrays["group_sizes"], out.shape[0])
             weight = {name: arrays.get(name) for name in ("b", "b_scale", "index")}
             as_it_is = self.layout.in_rows and arrays["b"].shape[-1] == x.shape[-1]
             depth = None if as_it_is else x.shape[-1]
@@ -79,9 +86,7 @@ class _RaggedTangent:
             options = Options(out.dtype.name, "y", precision, self.block_scaled, self.layout, depth)
             terms += run(GROUPED_PRODUCT, options, x=x, **weight, **routing)
         if (bias := moving.get("bias")) is not None:
-            bias, _ = vary_alike(on_every_device(bias).astype("float32"), out)
-            of_rows = bias.at[routing["row_experts"]]
-            terms.append(of_rows.get(mode="fill", fill_value=0).astype(out.dtype))
+            terms.append(bias_of_rows(bias, arrays["group_sizes"], out))
         return add_terms(terms, out)
 
 

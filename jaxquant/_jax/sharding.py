@@ -75,18 +75,19 @@ def _fsdp_axes(given: AxisSpec, needed: AxisSpec, shape: Sequence[int], mesh: An
 
 
 def _safe_within(
-    axis_map: AxisMap, summed: Sequence[str | None], located: Labels, mesh: Any, within: MeshAxes
+    axis_map: AxisMap, summed: Labels, apart: bool, located: Labels, mesh: Any, within: MeshAxes
 ) -> AxisMap:
     """XLA does not say in which order the devices of the axes `within` come.
 
     So only a reduction over them all is safe, and a device knows its shard only along a lone axis.
+    `apart` is for an operation that reduces over each logical axis on its own.
     """
     all_summed = sum(len(axis_map[label]) for label in summed) == len(mesh.shape)
 
     def is_safe(label: str | None) -> bool:
         if label in located:
             return len(within) == 1 and axis_map[label] == tuple(mesh.shape)
-        if label in summed and located:  # such an operation sums over each axis apart
+        if label in summed and apart:
             return len(axis_map[label]) == len(mesh.shape)
         return label not in summed or all_summed
 
@@ -108,9 +109,10 @@ def _partition(
     """
     axes, shapes = _logical_axes(call, arrays), [array.shape for array in arrays]
     axis_map = map_to_mesh(call.operation, axes, shapes, given, wanted, mesh.shape)
-    summed = [label for label in axis_map if any(label not in own for own in axes.results)]
+    summed = tuple(label for label in axis_map if any(label not in own for own in axes.results))
     if within:
-        axis_map = _safe_within(axis_map, summed, axes.located, mesh, within)
+        apart = RULES[call.operation].shard is not None
+        axis_map = _safe_within(axis_map, summed, apart, axes.located, mesh, within)
     split = {label: _of_several_devices(own, mesh) for label, own in axis_map.items()}
     reduced = tuple(name for label in summed for name in split.get(label, ()))
     if within:  # whose names are the ones that a collective knows
@@ -232,7 +234,7 @@ def _sharding_rule(axes: LogicalAxes) -> SdyShardingRule:
     inputs, results = mappings([*axes.inputs.values(), (None,)]), mappings(axes.results)
     # Shardy wants these in the order in which they first appear.
     labels = dict.fromkeys(label for own in axes.inputs.values() for label in own if label)
-    summed = tuple(label for label in labels if label not in axes.results[0])
+    summed = tuple(label for label in labels if all(label not in own for own in axes.results))
     return SdyShardingRule(inputs, results, reduction_factors=summed)
 
 

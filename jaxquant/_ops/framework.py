@@ -1,12 +1,13 @@
 """What jaxquant needs from a framework."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jaxquant._basics.groups import PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Group
 from jaxquant._basics.types import Array, Shape
 from jaxquant._ops.layouts import Layout
 from jaxquant._ops.operation import Operation, Role
+from jaxquant._ops.training import Runs
 
 NO_CUDA_MESSAGE = (
     "the arrays are on a GPU, but this build of jaxquant has no CUDA kernels. Put nvcc on PATH and "
@@ -32,7 +33,7 @@ def no_gradient_message(operation: Operation, wanted: Iterable[str]) -> str:
     return (
         f"jaxquant has no gradient with respect to {subject}. Make it a constant, with "
         "jax.lax.stop_gradient or Tensor.detach. To train a weight, pass it in float to linear, "
-        "dot_general or ragged_dot"
+        "with a scheme"
     )
 
 
@@ -49,6 +50,49 @@ class FrozenWeight(NamedTuple):
 def weight_group(block_scaled: bool, scale: Array) -> Group:
     """The group of a `FrozenWeight`, given the scale of one of its matrices."""
     return WEIGHT_BLOCK if block_scaled else PER_TENSOR if scale.shape[0] == 1 else PER_ROW
+
+
+class Tokens(Protocol):
+    """How the leading axes of an array become one axis of tokens, and back."""
+
+    def flatten(self, array: Array, start: int, /) -> Array: ...
+
+    def unflatten(self, array: Array, axis: int, /) -> Array: ...
+
+
+Saved: TypeAlias = dict[str, Array]
+
+
+class Backward(Protocol):
+    def gradients(
+        self, saved: Saved, dy: Array, x_dtype: str | None, w_dtype: str | None
+    ) -> tuple[Array | None, Array | None]:
+        """`dx` and `dw` in these dtypes, of which `None` marks one that is not wanted."""
+
+
+class TrainedLayer(Protocol):
+    """`linear` or `ragged_linear` in training. `fixed` is a pytree of its other operands.
+
+    A ragged layer has its group sizes in `fixed["sizes"]` and `saved["sizes"]`.
+    """
+
+    @property
+    def transposed(self) -> bool:
+        """Whether a float `w` is `[..., K, N]`."""
+
+    def quantize_weight(self, w: Any) -> Any: ...
+
+    def multiply(self, x: Any, weight: Any, bias: Array | None, fixed: Any) -> Array:
+        """With an 8-bit weight. It has float gradients in `x` and `bias`."""
+
+    def rounded(self, x: Any, weight: Any, fixed: Any, dtype: str) -> Array:
+        """`x` as the product sees it, in floats."""
+
+    def forward(
+        self, x: Any, w: Any, bias: Array | None, fixed: Any, wants_dx: bool, wants_dw: bool
+    ) -> tuple[Array, Saved]: ...
+
+    def backward(self, x: Any, w: Any) -> Backward: ...
 
 
 class Framework(Protocol):
@@ -81,7 +125,7 @@ class Framework(Protocol):
         weights: Array,
         first_expert: Array | None,
     ) -> Array:
-        """Gives `out`, a mixture of `count` experts, its gradients in `x` and `weights`.
+        """Gives `out`, a mixture of `count` experts, the gradients of its steps.
 
         `mlps(rows, group_sizes)` runs the experts on sorted rows, and is differentiable.
         """
@@ -93,6 +137,32 @@ class Framework(Protocol):
         self, fast: Callable[..., Array], plain: Callable[..., Array], *trees: Any
     ) -> Array:
         """`fast(*trees)`, or the equal `plain(*trees)` where a derivative is wanted."""
+
+    def rowwise(
+        self, fast: Callable[..., Array], plain: Callable[..., Array], rows: Any, /, *others: Any
+    ) -> Array:
+        """The same, for functions of `(rows, *others)` that treat each row of `rows` on its own.
+
+        A `vmap` over those arrays alone becomes more rows, so that a weight gets one gradient.
+        """
+
+    def with_float_backward(
+        self, layer: TrainedLayer, x: Any, w: Array, bias: Array | None, fixed: Any
+    ) -> Array:
+        """Runs the layer, with gradients straight through both roundings."""
+
+    def with_8_bit_backward(
+        self, layer: TrainedLayer, x: Any, w: Any, bias: Array | None, fixed: Any
+    ) -> Array:
+        """Runs the layer, with the gradients of its own `backward`."""
+
+    def tokens_of(self, x: Array) -> Tokens: ...
+
+    def runs_of(self, group_sizes: Array, rows: int, experts: Array) -> Runs:
+        """For groups as in `ragged_linear`. `experts` shows how those are sharded."""
+
+    def pick(self, stack: Array, index: Array | None, /) -> Array:
+        """A copy of the layer that a kernel would read with this index."""
 
     def is_on_one_cpu(self, array: Array) -> bool:
         """Whether the array is known to be on the CPU, and not sharded."""

@@ -67,7 +67,8 @@ class Operation:
     rule: Callable[..., Outputs]
     results: tuple[str, ...] = ("out",)
     scratch: tuple[str, ...] = ()
-    native: bool = True  # or else JAX composes it of other operations
+    native: bool = True  # or else it is composed of other operations
+    steps: Callable[..., Any] | None = None  # (run, options, **inputs), where torch has it too
 
     def __post_init__(self) -> None:
         if self.native and OPERATIONS.setdefault(self.name, self) is not self:

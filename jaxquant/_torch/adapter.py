@@ -19,6 +19,7 @@ from jaxquant._torch import (
     moe_gradient,
     private,
     ragged_gradient,
+    training,
 )
 from jaxquant._torch.operators import OPERATORS
 
@@ -30,11 +31,19 @@ class Torch(Framework):
     moe_gradients = staticmethod(moe_gradient.moe_gradients)
     gated_activation = staticmethod(gated_gradient.gated_activation)
     unless_differentiated = staticmethod(gradients.unless_differentiated)
+    rowwise = staticmethod(gradients.unless_differentiated)
+    with_float_backward = staticmethod(training.with_float_backward)
+    with_8_bit_backward = staticmethod(training.with_8_bit_backward)
+    tokens_of = staticmethod(training.tokens_of)
+    runs_of = staticmethod(training.runs_of)
+    pick = staticmethod(bridge.pick)
     is_column_major = staticmethod(bridge.is_column_major)
 
     def run(
         self, operation: Operation, options: Any, **inputs: Array | None
     ) -> tuple[Array | None, ...]:
+        if operation.steps:
+            return tuple(operation.steps(self.run, options, **inputs))
         slots = [inputs.pop(name, None) for name in operation.inputs]
         assert not inputs, "the operation has no such input"
         # The operator applies the rule too, but torch.compile would wrap its errors.

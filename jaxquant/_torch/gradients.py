@@ -58,6 +58,10 @@ def save_for_gradients(
     ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
 
 
+def sum_over_tokens(gradient: Tensor) -> Tensor:
+    return gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
+
+
 def gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Those of `x` and the bias."""
     x_gradient = bias_gradient = None
@@ -68,8 +72,7 @@ def gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]
         floats = _dequantize(weight, ctx.depth, dtype)
         x_gradient = (gradient.to(dtype) @ floats).to(ctx.x_dtype)
     if ctx.bias_dtype is not None:
-        rows = gradient.unsqueeze(0).flatten(0, -2)
-        bias_gradient = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        bias_gradient = sum_over_tokens(gradient).to(ctx.bias_dtype)
     return x_gradient, bias_gradient
 
 

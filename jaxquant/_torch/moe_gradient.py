@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxquant._torch.gradients import is_differentiated, refuse_tangents
+from jaxquant._torch.gradients import refuse_tangents
 
 
 class _WithGradientOf(torch.autograd.Function):
@@ -31,8 +31,6 @@ def moe_gradients(
     first_expert: Tensor | None,
 ) -> Tensor:
     refuse_tangents(x, weights)
-    if not is_differentiated(x, weights):
-        return out
     first = 0 if first_expert is None else first_expert
     experts = ids.long() - first  # if that overflows, it is negative, or `ids` is under `first`
     is_here = (ids.long() >= first) & (experts >= 0) & (experts < count)

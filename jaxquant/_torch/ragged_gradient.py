@@ -15,7 +15,7 @@ from jaxquant._torch.operators import LIBRARY, OPERATORS
 _WIDENED_AT_ONCE = 2**26  # weights
 
 
-def _group_ends(group_sizes: Tensor, m: int) -> Tensor:
+def group_ends(group_sizes: Tensor, m: int) -> Tensor:
     return group_sizes.long().clamp(0, m).cumsum(0).clamp(max=m)
 
 
@@ -96,6 +96,25 @@ torch.library.register_autograd(
 _GROUPED_PRODUCT = torch.ops.jaxquant._grouped_product.default
 
 
+def sum_groups(rows: Tensor, group_sizes: Tensor) -> Tensor:
+    (m, n), ends = rows.shape, group_ends(group_sizes, rows.shape[0])
+    experts = torch.searchsorted(ends, torch.arange(m, device=ends.device), right=True)
+    sums = rows.new_zeros(ends.shape[0] + 1, n, dtype=torch.float32)
+    return sums.index_add(0, experts, rows.float())[:-1]
+
+
+def weight_gradient(dy: Tensor, x: Tensor, group_sizes: Tensor) -> Tensor:
+    """`dy.T @ x` over each group of rows, in float32."""
+    (m, n), k = dy.shape, x.shape[1]
+    out = x.new_zeros(group_sizes.shape[0], n, k, dtype=torch.float32)
+    if m and n and k:
+        dy, x = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (dy, x))  # for row M
+        step, tiles = ceil_div(_WIDENED_AT_ONCE, n * k), _tiles(group_ends(group_sizes, m), m)
+        for experts, at in zip(*(each.split(step) for each in tiles), strict=True):
+            out.index_add_(0, experts, (dy[at].mT @ x[at]).float())
+    return out
+
+
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -109,16 +128,14 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (values, scale, index, sizes), (block_scaled, layout) = ctx.saved_tensors, ctx.static
         m, n = gradient.shape
-        ends = _group_ends(sizes, m)
+        ends = group_ends(sizes, m)
         x_gradient = bias_gradient = None
         if ctx.x_dtype is not None:
             rows = gradient if gradient.dtype == ctx.x_dtype else gradient.float()
             weight = values.detach(), scale.detach(), index, block_scaled, layout.name, n, ctx.depth
             x_gradient = _GROUPED_PRODUCT(rows, ends, *weight, True).to(ctx.x_dtype)
         if ctx.bias_dtype is not None:
-            experts = torch.searchsorted(ends, torch.arange(m, device=ends.device), right=True)
-            sums = gradient.new_zeros(ends.shape[0] + 1, n, dtype=torch.float32)
-            bias_gradient = sums.index_add(0, experts, gradient.float())[:-1].to(ctx.bias_dtype)
+            bias_gradient = sum_groups(gradient, sizes).to(ctx.bias_dtype)
         return gradient if ctx.refused else None, x_gradient, bias_gradient, *[None] * 6
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from jaxquant._basics.types import Array
 from jaxquant._jax import private
 from jaxquant._transform.views import View
 
@@ -15,6 +16,12 @@ CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
 PLAIN_CALLS = JIT, REMAT, "closed_call", *CUSTOM_DERIVATIVES
 
 Forwards = list[int | None]  # for each result, the operand that it is, if any
+
+
+def bind(eqn: Any, arrays: Sequence[Array]) -> Sequence[Array]:
+    """Runs an equation as it stands."""
+    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

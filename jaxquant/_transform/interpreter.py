@@ -1,18 +1,26 @@
-"""Runs a jaxpr some of whose inputs are views of 8-bit codes."""
+"""Runs a jaxpr some of whose inputs are views of weights, with their products in 8 bits."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
-from jaxquant._transform import calls, nested, parts, sharded, view_rules
+from jaxquant._api.training import Recipe
+from jaxquant._transform import calls, floats, nested, parts, sharded, shards, view_rules
 from jaxquant._transform.multiply import multiply
-from jaxquant._transform.products import as_product
+from jaxquant._transform.products import Product, as_product
 from jaxquant._transform.views import View
 
 
-def evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+@functools.cache
+def evaluator(recipe: Recipe) -> nested.Evaluate:
+    """One function for each recipe, so that `jit` knows it again."""
+    return functools.partial(_evaluate, recipe)
+
+
+def _evaluate(recipe: Recipe, closed: Any, inputs: Sequence[Any]) -> list[Any]:
     """The results may be views too."""
     jaxpr, consts = calls.open_jaxpr(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
@@ -34,33 +42,49 @@ def evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
             source.traceback, name_stack=scope + source.name_stack
         )
         with origin, eqn.ctx.manager:
-            values.update(zip(eqn.outvars, _step(eqn, read(eqn.invars)), strict=True))
+            values.update(zip(eqn.outvars, _step(recipe, eqn, read(eqn.invars)), strict=True))
         for atom in eqn.invars:
             if not isinstance(atom, Literal) and last_use[atom] is eqn:
                 values.pop(atom, None)
     return read(jaxpr.outvars)
 
 
-def _step(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+def _step(recipe: Recipe, eqn: Any, operands: list[Any]) -> Sequence[Any]:
     if not any(isinstance(operand, View) for operand in operands):
-        return nested.bind(eqn, operands)
-    kind = calls.kind_of(eqn)
-    if kind in nested.RULES:
-        return nested.run(eqn, operands, evaluate)
+        return calls.bind(eqn, operands)
+    if calls.kind_of(eqn) in nested.RULES:
+        return nested.run(eqn, operands, evaluator(recipe))
+    rule = _on_codes if recipe.scheme is None else _on_floats
+    return rule(recipe, eqn, operands) or calls.bind(eqn, parts.as_arrays(operands, eqn.invars))
+
+
+def _products(eqn: Any, operands: list[Any]) -> Iterator[tuple[Product, Any, View, Any]]:
+    """The equation's arguments for `multiply`, if it multiplies a view and an array."""
     for side, view in enumerate(operands[:2]):
-        if isinstance(view, View) and (product := as_product(eqn, side)):
-            x, layout = operands[1 - side], view.source.layout
-            if (
-                not isinstance(x, View)
-                and layout.suits(view, product)
-                and not layout.cuts_blocks(view)
-            ):
-                return [multiply(product, eqn.outvars[0].aval, view, x, *operands[2:])]
+        product = as_product(eqn, side) if isinstance(view, View) else None
+        if product and not isinstance(operands[1 - side], View):
+            yield product, eqn.outvars[0].aval, view, operands[1 - side]
+
+
+def _on_codes(recipe: Recipe, eqn: Any, operands: list[Any]) -> Sequence[Any] | None:
+    for product, aval, view, x in _products(eqn, operands):
+        if view.source.layout.suits(view, product) and not view.source.layout.cuts_blocks(view):
+            return [multiply(recipe.backward, product, aval, view, x, *operands[2:])]
+    kind = eqn.primitive.name
     if kind in view_rules.SHARDING_CONSTRAINTS:
         sharding = eqn.params["sharding" if kind == "sharding_constraint" else "dst_sharding"]
         return [sharded.constrain(operands[0], sharding)]
     if kind.startswith("all_gather") and (whole := sharded.all_gather(eqn, operands[0])):
         return [whole]
-    return view_rules.follow(eqn, operands) or nested.bind(
-        eqn, parts.as_arrays(operands, eqn.invars)
-    )
+    return view_rules.follow(eqn, operands)
+
+
+def _on_floats(recipe: Recipe, eqn: Any, operands: list[Any]) -> Sequence[Any] | None:
+    for product, aval, view, x in _products(eqn, operands):
+        if eqn.outvars[0] not in view.source.plain:
+            return [floats.multiply(recipe, product, aval, view, x, *operands[2:])]
+    if eqn.primitive.name.startswith("all_gather"):
+        views = shards.gathered(eqn, operands[0])
+    else:
+        views = view_rules.follow(eqn, operands)
+    return views and floats.carry_out(eqn, operands, views)

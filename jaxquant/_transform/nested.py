@@ -14,17 +14,12 @@ from jax.extend.core import subjaxprs
 
 from jaxquant._basics.types import Array
 from jaxquant._jax import private
-from jaxquant._transform import calls, parts, sharded
+from jaxquant._jax.policies import AsFloatProducts
+from jaxquant._transform import calls, floats, parts, sharded
 from jaxquant._transform.products import PRODUCTS
 from jaxquant._transform.views import Untrackable, View
 
 Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
-
-
-def bind(eqn: Any, arrays: Sequence[Array]) -> Sequence[Array]:
-    """Runs an equation as it stands."""
-    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
 
 
 class Call:
@@ -70,6 +65,8 @@ def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
             or sharding.mesh.explicit_axes
         ):
             return value
+        if floats.is_float(value):
+            return value.replace(source=lax.with_sharding_constraint(value.source, sharding))
         return (sharded.constrain if isinstance(value, View) else lax.with_sharding_constraint)(
             value, sharding
         )
@@ -96,18 +93,30 @@ def _remat(call: Call) -> list[Any]:
     results: list[Any] = jax.checkpoint(
         lambda *inputs: call.without_kept(call.evaluate(parameters["jaxpr"], inputs)),
         prevent_cse=bool(np.any(parameters["prevent_cse"])),
-        policy=parameters["policy"],
+        policy=parameters["policy"] and AsFloatProducts(parameters["policy"]),
     )(*call.operands)
     return results
 
 
+def _of_trained_weights(call: Call) -> list[Any]:
+    """A function of nothing else is run as it stands, so that their gradients meet its rule."""
+    results = calls.bind(call.eqn, parts.as_arrays(call.operands, call.eqn.invars))
+    return [
+        view.replace(source=view.source.holding(array, array), factor=None)
+        if isinstance(view, View)
+        else array
+        for view, array in zip(_inline(call), results, strict=True)
+    ]
+
+
 def _custom_derivative(call: Call) -> list[Any]:
     """Its results are those of 8-bit products. Its own rule gets dequantised weights."""
-    eqn = call.eqn
+    eqn, trains = call.eqn, any(map(floats.is_float, call.operands))
     if not calls.needs_its_rule(eqn, call.operands):
-        return _inline(call)
+        return _of_trained_weights(call) if trains else _inline(call)
     operands = [
-        a.replace(source=a.source.frozen()) if isinstance(a, View) else a for a in call.operands
+        a.replace(source=a.source.frozen()) if isinstance(a, View) and not trains else a
+        for a in call.operands
     ]
     leaves, structure = jax.tree.flatten(operands)
 
@@ -122,7 +131,7 @@ def _custom_derivative(call: Call) -> list[Any]:
             arrays = jax.tree.unflatten(
                 structure, [moved.get(*pair) for pair in enumerate(primals)]
             )
-            return list(bind(eqn, parts.as_arrays(arrays, eqn.invars)))
+            return list(calls.bind(eqn, parts.as_arrays(arrays, eqn.invars)))
 
         return function(*primals), jax.jvp(
             with_floats, [{i: primals[i] for i in moving}], [moving]
@@ -132,6 +141,19 @@ def _custom_derivative(call: Call) -> list[Any]:
     return function(*leaves)
 
 
+def _to_scan(stack: Any) -> Any:
+    """A custom call cannot fuse with the slice that `scan` takes, so codes are read in place."""
+    if not isinstance(stack, View):
+        return stack
+    return stack.source if floats.is_float(stack) else None
+
+
+def _layer(stack: Any, scanned: Any, index: Array) -> Any:
+    if not isinstance(stack, View):
+        return scanned
+    return stack.pick(0, index).replace(source=scanned or stack.source)
+
+
 def _scan(call: Call) -> list[Any]:
     start, carried = private.scan_counts(call.eqn)
     consts, stacks = call.operands[:start], call.operands[start + carried :]
@@ -139,16 +161,12 @@ def _scan(call: Call) -> list[Any]:
 
     def step(carry: list[Any], scanned: tuple[Array, list[Any]]) -> tuple[list[Any], list[Any]]:
         index, slices = scanned
-        # A custom call cannot fuse with the slice that `scan` takes, so a view takes none.
-        layers = [
-            a.pick(0, index) if isinstance(a, View) else b
-            for a, b in zip(stacks, slices, strict=True)
-        ]
+        layers = [_layer(*each, index) for each in zip(stacks, slices, strict=True)]
         results = call.arrays_of(parameters["jaxpr"], consts + call.with_kept(carry) + layers)
         return results[:carried], results[carried:]
 
     indices = jnp.arange(parameters["length"], dtype="int32")
-    scanned = indices, [None if isinstance(stack, View) else stack for stack in stacks]
+    scanned = indices, list(map(_to_scan, stacks))
     options = {name: parameters[name] for name in ("reverse", "unroll")}
     carry, stacked = lax.scan(step, call.first_carry(start, start + carried), scanned, **options)
     return carry + stacked
@@ -179,11 +197,12 @@ def _cond(call: Call) -> list[Any]:
 
 def _shard_map(call: Call) -> list[Any]:
     parameters, manual = call.eqn.params, private.manual_axes(call.eqn)
-    crossings, arrays, specs = {}, [], []
+    crossings, arrays, specs = dict[int, Any](), [], []
     for i, (operand, spec) in enumerate(zip(call.operands, parameters["in_specs"], strict=True)):
         if isinstance(operand, View):
             try:
-                crossings[i] = crossing = sharded.Crossing(operand, spec, parameters["mesh"])
+                cross = floats.Crossing if floats.is_float(operand) else sharded.Crossing
+                crossings[i] = crossing = cross(operand, spec, parameters["mesh"])
             except Untrackable:
                 operand = parts.dequantized(operand, call.eqn.invars[i].aval)
             else:

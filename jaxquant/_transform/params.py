@@ -28,12 +28,18 @@ def _size_in_8_bits(form: Form) -> int:
     return math.prod(layout.sizes) + 4 * math.prod(layout.scale_shape)
 
 
-def plan(program: Program, scheme: str, paths: Sequence[str], floats: dict[str, str]) -> Plan:
+def plan(
+    program: Program,
+    scheme: str,
+    paths: Sequence[str],
+    floats: dict[str, str],
+    trains: bool = False,
+) -> Plan:
     """What to convert. `paths` are of the parameters' leaves. `floats` says why some must stay."""
     avals = program.jaxpr.in_avals
     names = {leaf: paths[program.places[leaf]] for leaf in range(program.parameters)}
     already = [leaf for leaf in names if is_weight(program.inputs[leaf])]
-    chosen, left = select_weights(program, scheme, names)
+    chosen, left = select_weights(program, scheme, names, trains)
     for leaf, name in names.items():
         if leaf in already or (name in floats and (leaf in chosen or leaf in left)):
             left[leaf] = conversion.ALREADY if leaf in already else floats[name]
@@ -68,6 +74,12 @@ def _lora_paths(params: Any) -> list[str]:
     ]
 
 
+def reasons_to_stay(params: Any, paths: Sequence[str], skip: str | Iterable[str]) -> dict[str, str]:
+    """For the leaves that stay in float, whatever the function does with them."""
+    skipped = dict.fromkeys(conversion.skipped_paths(skip, paths), conversion.SKIPPED)
+    return dict.fromkeys(_lora_paths(params), LORA) | skipped
+
+
 def quantize_params(
     fn: Callable[..., Any], params: Any, *args: Any, scheme: str, skip: str | Iterable[str] = ()
 ) -> tuple[Any, Report]:
@@ -85,8 +97,7 @@ def quantize_params(
     paths, leaves = [dotted(path) for path, _ in pairs], [leaf for _, leaf in pairs]
     if not any(is_array(leaf) or is_weight(leaf) for leaf in leaves):
         raise TypeError(f"params must be a pytree that holds arrays, got {type(params).__name__}")
-    floats = dict.fromkeys(_lora_paths(params), LORA)
-    floats |= dict.fromkeys(conversion.skipped_paths(skip, paths), conversion.SKIPPED)
+    floats = reasons_to_stay(params, paths, skip)
     forms, report = plan(trace(fn, params, args, {}), scheme, paths, floats)
     for place, leaf in enumerate(leaves):
         if place in forms:

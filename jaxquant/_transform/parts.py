@@ -64,6 +64,8 @@ def copied(view: View, axes: Iterable[int]) -> View:
 
 
 def dequantized(view: View, aval: Any) -> Array:
+    if not isinstance(view.source, Codes):  # a weight in training
+        return view.source.value
     view = refined(view)
     view = copied(view, range(view.source.layout.stack))
     floats = view.source.dequantize()

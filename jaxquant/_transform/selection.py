@@ -27,11 +27,17 @@ def objection(use: Use, layout: Layout) -> str | None:
     return _CUTS_BLOCKS if layout.cuts_blocks(use.view) else None
 
 
-def _reason_in_uses(uses: list[Use]) -> str | None:
+def _looks_up_rows(use: Use, layout: Layout) -> bool:
+    """As an embedding does. One row alone is a view, of which a traced offset picks the row."""
+    picks = any(digit.moves and digit.axis >= layout.stack for digit in use.view.digits)
+    return bool(use.other) and (use.other == "gather" or picks)
+
+
+def _reason_in_uses(uses: list[Use], trains: bool) -> str | None:
     others = " and ".join(dict.fromkeys(use.other for use in uses if use.other))
     if not any(use.product for use in uses):
         return f"it is not a product's weight: it goes to {others}" if others else NOT_REACHED
-    if others:
+    if others and not trains:
         return f"it is also used in another way, by {others}"
     return None
 
@@ -60,9 +66,12 @@ def _low_rank_factors(uses: Iterable[Use], layouts: dict[int, Layout]) -> set[in
 
 
 def select_weights(
-    program: Program, scheme: str, leaves: Iterable[int]
+    program: Program, scheme: str, leaves: Iterable[int], trains: bool = False
 ) -> tuple[dict[int, tuple[Layout, Axes]], dict[int, str]]:
-    """The layout of each of these inputs that is a weight, and the reason for each other matrix."""
+    """The layout of each of these inputs that is a weight, and the reason for each other matrix.
+
+    In training the floats are at hand, so a weight may have other uses.
+    """
     avals, leaves = program.jaxpr.in_avals, list(leaves)
     views = {
         leaf: View.of(leaf, aval.shape, ([axis] for axis in range(aval.ndim)))
@@ -83,7 +92,7 @@ def select_weights(
     for leaf in views:
         products = [(use.view, use.product) for use in uses[leaf] if use.product]
         found = choose_layout(scheme, avals[leaf].shape, products) if products else None
-        reason = _reason_in_uses(uses[leaf])
+        reason = _reason_in_uses(uses[leaf], trains)
         if found:
             layouts[leaf] = found[0]
             reason = reason or _reason_in_shape(found[0], bool(walker.ranked >> leaf & 1))
@@ -97,6 +106,11 @@ def select_weights(
     # Read again, on the codes, as `quantize_fn` will read it.
     coded = {leaf: View.of(leaf, own.sizes, axes) for leaf, (own, axes) in chosen.items()}
     for use in program.walk(coded)[0].uses:
-        if reason := objection(use, layouts[use.view.source]):
+        layout = layouts[use.view.source]
+        if trains and use.other:
+            reason = "it is a tied embedding" if _looks_up_rows(use, layout) else None
+        else:
+            reason = objection(use, layout)
+        if reason:
             left.setdefault(use.view.source, reason)
     return {leaf: found for leaf, found in chosen.items() if leaf not in left}, left

@@ -67,3 +67,12 @@ def as_gathered(eqn: Any, before: View, after: View) -> View:
     stacked = after.reshape((*shape[:axis], eqn.params["axis_size"], *shape[axis:]))
     order = [a for a in range(len(shape) + 1) if a != axis]
     return stacked.transpose([*order[:new], axis, *order[new:]])
+
+
+def gathered(eqn: Any, view: View) -> list[View] | None:
+    """The result of an `all_gather`, if it is a view."""
+    try:
+        change = gathered_digit(eqn, view, eqn.outvars[0].aval.sharding.mesh)
+        return [as_gathered(eqn, view, view.with_digits(dict([change] if change else [])))]
+    except Untrackable:
+        return None

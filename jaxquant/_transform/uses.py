@@ -35,6 +35,7 @@ class Use(NamedTuple):
     product: Product | None = None
     other: str | None = None
     after: int = 0  # the weight whose product is the other operand
+    result: Any = None  # the variable that a product with other parameters gives
 
 
 def _merged(flows: Sequence[Flow]) -> Flow:
@@ -112,15 +113,9 @@ class Walker:
     def _follow(self, eqn: Any, flows: list[Flow]) -> list[View] | None:
         if not eqn.primitive.name.startswith("all_gather") or (view := flows[0].view) is None:
             return view_rules.follow(eqn, _operands(flows))
-        try:
-            change = shards.gathered_digit(eqn, view, eqn.outvars[0].aval.sharding.mesh)
-            whole = shards.as_gathered(
-                eqn, view, view.with_digits(dict([change] if change else []))
-            )
-        except Untrackable:
-            return None
-        self.uses.append(Use(view))
-        return [whole]
+        if whole := shards.gathered(eqn, view):
+            self.uses.append(Use(view))
+        return whole
 
     def _product(self, eqn: Any, flows: list[Flow]) -> Flow:
         result = _merged(flows)._replace(latest=0)
@@ -133,10 +128,10 @@ class Walker:
                 result = result._replace(
                     latest=1 << flow.view.source, product_of=1 << flow.view.source
                 )
+            elif flow.view and not flows[1 - side].has_data:
+                self.uses.append(Use(flow.view, other=WITH_PARAMETERS, result=eqn.outvars[0]))
             else:
-                self.consume(
-                    flow, eqn.primitive.name if flows[1 - side].has_data else WITH_PARAMETERS
-                )
+                self.consume(flow, eqn.primitive.name)
         return result
 
     def _control_flow(self, kind: str, eqn: Any, flows: list[Flow]) -> list[Flow]:

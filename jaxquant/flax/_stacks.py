@@ -62,6 +62,6 @@ def stacks_to_leave(layers: dict[str, Any]) -> dict[str, str]:
             f"the kernel of {path or 'the model'} has shape {layers[path].kernel.shape}, which "
             "does not tell which axis stacks the layers. The first is assumed: if it is another, "
             + _REMEDY,
-            stacklevel=4,
+            stacklevel=5,
         )
     return {}

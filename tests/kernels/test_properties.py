@@ -92,7 +92,9 @@ def test_every_public_function_is_drawn():
     public = {name for name in (*jq.__all__, *jq.vllm_ops.__all__) if name.islower()}
     inner = {"pack", "create_onednn_mm", "create_onednn_scaled_mm", "to_jax", "to_torch"}
     drawn = {*draws.FUNCTIONS, *draws.JAX_FUNCTIONS, *inner}
-    assert public - drawn == {"export_checks", "vllm_ops"}  # which take no arguments
+    without_arrays = {"export_checks", "products_saveable", "vllm_ops"}
+    of_functions = {"quantize_fn", "quantize_params", "requantize"}  # tests/in_jax has these
+    assert public - drawn == without_arrays | of_functions
 
 
 def test_there_and_back_between_the_frameworks(on, dice, find_target):

@@ -198,7 +198,7 @@ def test_a_path_is_never_taken_for_a_model_name(tmp_path):
         ({"model_type": "gpt2"}, 'config.json: model_type is "gpt2"'),
         ({"architectures": ["LlamaForSequenceClassification"]}, "config.json: architectures"),
         ({"hidden_act": "gelu"}, "config.json: hidden_act"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, 'config.json: rope_type is "linear"'),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'config.json: rope_type is "dynamic"'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "config.json: factor is missing"),
         ({"hidden_size": "128"}, "config.json: hidden_size"),
         ({"num_key_value_heads": 3}, "config.json: num_key_value_heads"),

@@ -43,7 +43,8 @@ def run(layers, axis):
 
 @pytest.mark.parametrize(("count", "axis"), [(3, 1), (4, 1), (8, 1), (3, -1)])
 def test_a_stack_along_an_inner_axis_is_left(count, axis):
-    report = quantize_model(stack(block, count, axis), "int8")
+    with pytest.warns(UserWarning, match="With example="):
+        report = quantize_model(stack(block, count, axis), "int8")
     assert report.converted == ()
     assert ["stacked along an inner axis" in reason for reason in report.left.values()] == [
         True
@@ -57,6 +58,7 @@ def test_the_other_layers_tell_that_a_stack_is_in_front():
     assert relative_error(run(layers, 0), expected) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:quantize_model has only")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_bias_tells_where_the_kernel_cannot(axis):
     layers = stack(lambda options: nnx.Linear(4, 8, **options), 4, axis)

@@ -33,6 +33,32 @@ struct RaggedMatmulParams {
   int32_t* schedule;  // aligned to 16 bytes
 };
 
+// The steps of 128 along K that one expert's product sums over.
+struct Segment {
+  int first, steps;
+};
+
+struct Segments {
+  const int32_t *starts, *lengths;  // for each expert; if null, one expert has all of K
+  int all_steps;
+
+  // At least one step, and none outside the operands.
+  JQ_INLINE Segment of(int expert) const {
+    if (!starts) return {0, all_steps};
+    const int first = clamp(starts[expert], 0, all_steps - 1);
+    return {first, clamp(lengths[expert], 1, all_steps - first)};
+  }
+};
+
+// out[e] = a[:, segment e] x b[:, segment e]: the gradient of experts' weights, whose K counts
+// tokens. `out` has M rows for each expert. Scales are for runs of 128 on both sides, or else for
+// each expert and row. There is no stack, zero point or bias.
+struct SegmentedMatmulParams {
+  MatmulParams product;
+  int experts;
+  Segments segments;
+};
+
 // A slot is one of a token's `top_k` choices. The products have a row for each slot, sorted by
 // expert, and their weights are as in `RaggedMatmulParams`. They have no bias.
 struct MoeParams {

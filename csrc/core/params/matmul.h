@@ -34,6 +34,7 @@ struct MatmulParams {
 
   bool block_scaled;  // a row of each scale table then holds one entry for each 128 of K
   bool fast_accum;
+  bool b_in_runs;  // with `block_scaled`: each row of `b` has scales of its own, as those of `a` do
   Table<float> a_scale, b_scale;
   Table<int32_t> a_zero_point, b_sums;
   FloatVector bias;
@@ -45,5 +46,10 @@ struct MatmulParams {
   Layout b_layout;  // the `stride` of panels is their padded K
   int cache_size;   // the most oneDNN primitives that are kept for this K
 };
+
+// How many rows of `b` share a row of its scales.
+inline int channels_per_scale(const MatmulParams& p) {
+  return p.block_scaled && !p.b_in_runs ? kScaleBlock : 1;
+}
 
 }  // namespace jq

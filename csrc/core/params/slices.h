@@ -17,7 +17,7 @@ inline int channel_unit(const MatmulParams& p) {
 
 // Moves the weight, with its tables and bias, past a multiple of `channel_unit` channels.
 inline void skip_channels(MatmulParams& p, int64_t channels) {
-  const int64_t scale_rows = p.block_scaled ? channels / kScaleBlock : channels;
+  const int64_t scale_rows = channels / channels_per_scale(p);
   advance(p.b.data, channels * p.b.stride * size_of(p.b.dtype));
   advance(p.b_scale.data, scale_rows * p.b_scale.row_stride * sizeof(float));
   advance(p.b_sums.data, channels * p.b_sums.row_stride * sizeof(int32_t));

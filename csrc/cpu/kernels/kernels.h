@@ -57,6 +57,7 @@ struct Slab {
   DType b_dtype;
   int rows, depth;
   const float* factors;  // if present, [blocks of kScaleBlock][rows]; they multiply the sums
+  const float* column_factors;  // if present, [blocks][kPanelWidth]; they multiply `factors`
   void* totals;          // [rows][kPanelWidth], int32 or float32; the sums are added to these
 };
 

@@ -59,8 +59,12 @@ void add_to_totals(const Slab& slab, int row, int column, Ints sums, int /*block
 
 void add_to_totals(const Slab& slab, int row, int column, Floats sums, int block = 0) {
   float* totals = static_cast<float*>(slab.totals) + row * kPanelWidth + column;
-  write(load(totals) + (slab.factors ? sums * slab.factors[block * slab.rows + row] : sums),
-        totals);
+  if (slab.factors) {
+    const float factor = slab.factors[block * slab.rows + row];
+    sums *= slab.column_factors ? load(slab.column_factors + block * kPanelWidth + column) * factor
+                                : splat(factor);
+  }
+  write(load(totals) + sums, totals);
 }
 
 // Widening reads an fp8 NaN as a number, so NaNs are looked for apart.

@@ -67,9 +67,9 @@ class Product {
         prepared_(blocks_at_once_ * block_bytes_),
         totals_(blocking_.stored_rows * kPanelWidth * sizeof(float),
                 team_.size() * blocking_.panels),
-        factors_(params.block_scaled
-                     ? scale_blocks(blocking_.slab_depth) * blocking_.block_rows * sizeof(float)
-                     : 0,
+        factors_(params.block_scaled ? scale_blocks(blocking_.slab_depth) *
+                                           (blocking_.block_rows + kPanelWidth) * sizeof(float)
+                                     : 0,
                  team_.size()),
         slabs_(packed_ ? 0 : blocking_.slab_depth * kPanelWidth, team_.size()),
         ups_(gated ? blocking_.block_rows * task_width() * size_of(params.out.dtype) : 0,
@@ -159,7 +159,7 @@ class Product {
       engine_->expect(slab.a, slab.depth);
       for_each_panel([&](int64_t column) {
         slab.b = weights(p, column, k, member);
-        if (p.block_scaled) slab.factors = block_factors(p, slab, row, column, k, member);
+        if (p.block_scaled) give_factors(p, slab, row, column, k, member);
         engine_->multiply(slab, k == 0, member);
       });
     }
@@ -198,17 +198,22 @@ class Product {
     return slab;
   }
 
-  const float* block_factors(const MatmulParams& p, const Slab& slab, int64_t row, int64_t column,
-                             int64_t k, int member) const {
-    float* factors = factors_.part<float>(member);
-    const float* b_scales = p.b_scale.at(column / kScaleBlock, matrix_);
-    for (int j = 0; j < scale_blocks(slab.depth); ++j) {
+  void give_factors(const MatmulParams& p, Slab& slab, int64_t row, int64_t column, int64_t k,
+                    int member) const {
+    const int blocks = scale_blocks(slab.depth);
+    float *of_rows = factors_.part<float>(member), *of_columns = of_rows + blocks * slab.rows;
+    slab.factors = of_rows;
+    slab.column_factors = p.b_in_runs ? of_columns : nullptr;
+    for (int j = 0; j < blocks; ++j) {
       const int64_t block = k / kScaleBlock + j;
+      const float shared = p.b_in_runs ? 1.0f : p.b_scale.at(column / kScaleBlock, matrix_)[block];
       for (int i = 0; i < slab.rows; ++i) {
-        factors[j * slab.rows + i] = p.a_scale.at(row + i)[block] * b_scales[block];
+        of_rows[j * slab.rows + i] = p.a_scale.at(row + i)[block] * shared;
+      }
+      for (int i = 0; p.b_in_runs && i < kPanelWidth; ++i) {
+        of_columns[j * kPanelWidth + i] = p.b_scale.at(std::min(column + i, p.n - 1), matrix_)[block];
       }
     }
-    return factors;
   }
 
   void finish(const MatmulParams& p, const Slab& slab, int64_t row, int64_t column,

@@ -58,10 +58,12 @@ RowTiles ragged_rows(const Problem& p, const MatmulPlan& plan) {
 
 float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& device) {
   const TileShape shape = {plan.m, plan.n, bool(plan.swap)};
-  const auto [down, rows, stored_rows, matrices] = (p.ragged ? ragged_rows : dense_rows)(p, plan);
-  const bool block_scaled = p.math == Math::kFp8Block;
-  const int64_t all_steps = ceil_div<int64_t>(p.k, kTileDepth);
-  const int64_t tiles = ceil_div<int64_t>(down, plan.share_b) *
+  const auto [down, rows, stored_rows, matrices] =
+      (p.kind == ProductKind::kRagged ? ragged_rows : dense_rows)(p, plan);
+  const bool block_scaled = p.math == Math::kFp8Block, segmented = p.kind == ProductKind::kSegmented;
+  const int64_t segments = segmented ? p.experts : 1;
+  const int64_t all_steps = ceil_div<int64_t>(p.k, segments * kTileDepth);
+  const int64_t tiles = segments * ceil_div<int64_t>(down, plan.share_b) *
                         ceil_div<int64_t>(p.n, plan.n / p.parts * plan.share_a);
   const int64_t room = device.clusters[plan.cluster()];
   if (!room || down < plan.share_b) return INFINITY;
@@ -70,7 +72,7 @@ float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& devi
     return INFINITY;
   }
 
-  const int control_bytes = block_scaled ? 12288 : 3072;
+  const int control_bytes = !block_scaled ? 3072 : segmented ? 16384 : 12288;
   const int output_bytes = plan.m * staged_row_bytes(plan.n, std::max(2, size_of(p.out_dtype)));
   const int stage_room =
       device.shared_bytes / shape.residents() - control_bytes - (waves > 1 ? output_bytes : 0);

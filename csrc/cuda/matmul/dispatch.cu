@@ -44,7 +44,7 @@ bool feeds_tensor_cores(const Matrix& operand, int64_t rows, int64_t k) {
 template <class Product>
 Status align(Product& product, int part, const Queue& queue) {
   MatmulParams& p = product.parts[part];
-  const int64_t layer_rows = p.n * product.experts;
+  const int64_t layer_rows = p.n * (kIsRagged<Product> ? product.experts : 1);
   const int64_t a_rows = part > 0 || feeds_tensor_cores(p.a, p.m, p.k) ? 0 : p.m;
   const int64_t b_rows = feeds_tensor_cores(p.b, layer_rows * p.stack.size, p.k) ? 0 : layer_rows;
   if (a_rows + b_rows == 0) return {};
@@ -79,7 +79,7 @@ Status run_plan(const Product& product, const MatmulPlan& plan, const Queue& que
         case Math::kFp8: return run_hopper<Math::kFp8>(product, plan, queue);
         case Math::kFp8Block: return run_hopper<Math::kFp8Block>(product, plan, queue);
         case Math::kFp8Fast:
-          if constexpr (!kIsRagged<Product>)
+          if constexpr (kKindOf<Product> == ProductKind::kDense)
             return run_hopper<Math::kFp8Fast>(product, plan, queue);
       }
   }
@@ -87,7 +87,7 @@ Status run_plan(const Product& product, const MatmulPlan& plan, const Queue& que
 }
 
 template <class Product>
-Status run_dense(Product product, std::string_view forced_plan, const Queue& queue) {
+Status plan_and_run(Product product, std::string_view forced_plan, const Queue& queue) {
   MatmulPlan plan;
   JQ_TRY(plan_product(product, forced_plan, queue.device, plan));
   return run_product(product, plan, queue);
@@ -101,7 +101,7 @@ Status plan_product(Product& product, std::string_view forced, const Device& dev
   MatmulParams& first = product.parts[0];
   with_float_type(first.out.dtype, [](auto) {});  // kernels cannot refuse another
   // Experts always get promoted sums, which saves compiling a third more kernels for them.
-  if (kIsRagged<Product>) first.fast_accum = false;
+  if (kKindOf<Product> != ProductKind::kDense) first.fast_accum = false;
   plan = choose_plan(Problem::of(product), device);
   if (!forced.empty()) JQ_TRY(parse_plan(forced, plan));
   JQ_REQUIRE(plan.kernel == MatmulPlan::kPortable || (device.hopper() && first.k > 0),
@@ -128,13 +128,21 @@ template Status run_product(Ragged<GatedProduct>, const MatmulPlan&, const Queue
 Status CudaBackend::matmul(const MatmulParams& params, std::string_view plan) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue, releases_early_));
-  return run_dense(PlainProduct{{params}}, plan, queue);
+  if (!params.b_in_runs) return plan_and_run(PlainProduct{{params}}, plan, queue);
+  const Segments all_of_k = {.all_steps = int(ceil_div<int64_t>(params.k, kTileDepth))};
+  return plan_and_run(SegmentedProduct{{{params}}, 1, all_of_k}, plan, queue);
+}
+
+Status CudaBackend::segmented_matmul(const SegmentedMatmulParams& p, std::string_view plan) const {
+  Queue queue;
+  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  return plan_and_run(SegmentedProduct{{{p.product}}, p.experts, p.segments}, plan, queue);
 }
 
 Status CudaBackend::gated_matmul(const GatedMatmulParams& params, std::string_view plan) const {
   Queue queue;
   JQ_TRY(make_queue(stream_, queue, releases_early_));
-  return run_dense(GatedProduct{{params.gate, params.up}, params.activation}, plan, queue);
+  return plan_and_run(GatedProduct{{params.gate, params.up}, params.activation}, plan, queue);
 }
 
 Status describe_matmul(const MatmulParams& params, std::string& plan) {

@@ -2,8 +2,8 @@
 // bits from all of them.
 #pragma once
 
-#include "core/params/matmul.h"
 #include "cuda/floats.cuh"
+#include "cuda/matmul/product.h"
 
 namespace jq::cuda {
 
@@ -19,9 +19,11 @@ struct alignas(8) ColumnScale {
 
 // These three accept positions past the edge of the output. Block scales are applied in the main
 // loop, and count as 1 here.
-__device__ __forceinline__ RowScale row_scale(const MatmulParams& p, int row) {
+template <class Product>
+__device__ __forceinline__ RowScale row_scale(const Product& product, int row, int expert) {
+  const MatmulParams& p = product.parts[0];
   if (row >= p.m || p.block_scaled) return {};
-  return {*p.a_scale.at(row), p.a_zero_point.data ? *p.a_zero_point.at(row) : 0};
+  return {*p.a_scale.at(row, kIsSegmented<Product> ? expert : 0), p.a_zero_point.data ? *p.a_zero_point.at(row) : 0};
 }
 
 __device__ __forceinline__ ColumnScale column_scale(const MatmulParams& p, int column, int matrix,

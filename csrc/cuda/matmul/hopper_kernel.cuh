@@ -47,6 +47,7 @@ class HopperBlock {
   static constexpr int kResidents = TileShape{Tiling::kM, Tiling::kN}.residents();
 
   using Pipe = Pipeline<Tiling::kM, Tiling::kN>;
+  using Ring = ScaleRingOf<Tiling, Product>;
 
   struct alignas(kSwizzleAlignment) Control {
     typename Pipe::Barriers pipeline;
@@ -55,7 +56,7 @@ class HopperBlock {
     SplitBarriers split;
     Destination last_destination;
     TileScales<kMath, Tiling> scales;
-    std::conditional_t<kBlockScaled, ScaleRing<Tiling>, char> block_scales;
+    std::conditional_t<kBlockScaled, Ring, char> block_scales;
   };
 
   __device__ HopperBlock(const HopperArguments<Product>& arguments, uint8_t* memory)
@@ -96,10 +97,10 @@ class HopperBlock {
   static constexpr int kFirstStoringWarp = kLoadingWarp + kLoadingWarps;
   static constexpr int kStoringWarps = 4 - kLoadingWarps;
 
-  // Three warpgroups start with 168 registers each. The activation needs many, and 208 columns of
-  // promoted fp8 can spare few.
+  // Three warpgroups start with 168 registers each. The activation needs many, as do scales for
+  // every column, and 208 columns of promoted fp8 can spare few.
   static constexpr bool kTradesRegisters = Tiling::kWarps == 8 && Tiling::kWidth > 64;
-  static constexpr int kHelperRegisters = Product::kParts > 1                            ? 72
+  static constexpr int kHelperRegisters = Product::kParts > 1 || (kBlockScaled && kIsSegmented<Product>) ? 72
                                           : Tiling::kWidth == 208 && kMath == Math::kFp8 ? 40
                                                                                          : 56;
   static constexpr int kMultiplierRegisters =
@@ -160,14 +161,15 @@ class HopperBlock {
 
   __device__ __forceinline__ void multiply() {
     const int warp = uniform_warp_index();
-    const ScaleRing<Tiling>* block_scales = nullptr;
+    const Ring* block_scales = nullptr;
     if constexpr (kBlockScaled) block_scales = &control_.block_scales;
-    MainLoop<kMath, Tiling, kMultiplierRegisters> main_loop(pipeline_, block_scales, warp);
+    MainLoop<kMath, Tiling, Ring, kMultiplierRegisters> main_loop(pipeline_, block_scales, warp);
     uint32_t phase = 0;
 #pragma unroll 1
-    for (int index = scheduler_.next(scheduler_.first());; index = scheduler_.next(index)) {
+    for (int index = scheduler_.first(), next = scheduler_.next(index);;
+         index = next, next = scheduler_.next(next)) {
       SumOf<kMath> sums[Tiling::kSums];
-      main_loop.run(scheduler_.steps(), sums);
+      main_loop.run(scheduler_.steps_of(index), sums);
       if (splits_k()) {
         if (arguments_.shared.overlaid) split_k().wait_for_stages();
         split_k().reduce(sums);
@@ -176,7 +178,7 @@ class HopperBlock {
       }
       control_.ready.wait(phase);
       stage_results(sums, warp);
-      if (!scheduler_.has(index)) break;
+      if (!scheduler_.has(next)) break;
       arrive_as_warp(control_.staged);
       phase ^= 1;
     }
@@ -189,7 +191,7 @@ class HopperBlock {
     const int layer = product_.parts[0].stack.read();
     int thread = threadIdx.x - kFirstStoringWarp * kWarpSize;
     const auto destination = [&](Tile tile) {
-      return Destination::of(tile, product_.parts[0].out, Tiling::kN);
+      return Destination::of(tile, output_of(product_, tile.expert), Tiling::kN);
     };
     uint32_t phase = 1;
 #pragma unroll 1

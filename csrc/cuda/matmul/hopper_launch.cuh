@@ -19,7 +19,7 @@ struct HopperInstance {
     using Block = HopperBlock<kMath, Tiling, Product>;
     return {
         hopper_kernel<kMath, Tiling, Product>, Block::kThreads,    Tiling::kThreads,
-        sizeof(typename Block::Control),       Tiling::kScaleSpan, ScaleRing<Tiling>::kMostStages};
+        sizeof(typename Block::Control),       Tiling::kScaleSpan, Block::Ring::kMostStages};
   }
 };
 
@@ -39,7 +39,7 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
 
   const auto columns =
       TiledAxis::make(p.n, plan.n / Product::kParts, p.block_scaled ? instance.scale_span : 8);
-  JQ_REQUIRE(Schedule::most_tiles(p.m, product.experts, plan.m) * columns.count() < INT32_MAX / 4,
+  JQ_REQUIRE(most_tiles_down(product, plan.m) * columns.count() < INT32_MAX / 4,
              "the arrays are too large for one launch");
   const SchedulerOf<Product> scheduler = {product, columns, steps, fitted};
   const int rows = scheduler.loaded_rows();
@@ -71,7 +71,9 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
   const int bytes = std::max(stages * stage, free + inbox + output);
   JQ_REQUIRE(stages >= 2 && bytes <= room, "the plan needs too much shared memory");
   arguments.shared = {stages, free, free + inbox, overlaid};
-  if (p.b_is_ready) arguments.head_start = std::min({kHeadStart, stages, steps / fitted.split});
+  if (p.b_is_ready && !kIsSegmented<Product>) {
+    arguments.head_start = std::min({kHeadStart, stages, steps / fitted.split});
+  }
 
   // Only a dense product knows its waves, and can make them even.
   const int64_t clusters = !persists            ? tiles
@@ -89,7 +91,7 @@ Status run_with_tile(const Product& product, const MatmulPlan& plan, const Queue
     return invalid("the Hopper kernel is not compiled for the plan's tile");
   } else {
     constexpr TileShape kShape = kTileShapes[kIndex];
-    if constexpr (kShape.is_compiled(kMath, Product::kParts, kIsRagged<Product>)) {
+    if constexpr (kShape.is_compiled(kMath, Product::kParts, kKindOf<Product>)) {
       if (kShape.m == plan.m && kShape.n == plan.n && kShape.swap == plan.swap) {
         using Tiling = WarpTiling<kShape.m, kShape.n, kShape.swap, Product::kParts>;
         return launch_hopper(HopperInstance<Product>::template of<kMath, Tiling>(), product, plan,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/matmul/pipeline.cuh"
-#include "cuda/matmul/scale_ring.cuh"
+#include "cuda/matmul/run_scale_ring.cuh"
 #include "cuda/matmul/tensor_map.h"
 
 namespace jq::cuda {
@@ -29,6 +29,7 @@ __device__ __forceinline__ void load_box(const CUtensorMap& map, bool shared, ui
 template <class Tiling, class Product>
 struct Loader {
   using Pipe = Pipeline<Tiling::kM, Tiling::kN>;
+  using Ring = ScaleRingOf<Tiling, Product>;
   using Maps = OperandMaps<Product::kParts>;
 
   const Product& product;
@@ -45,9 +46,9 @@ struct Loader {
   }
 
   // Each batch is fetched while the steps of the one before it pass.
-  __device__ void load_block_scales(ScaleRing<Tiling>& ring) const {
+  __device__ void load_block_scales(Ring& ring) const {
     const int layer = product.parts[0].stack.read();
-    const int first = scheduler.first_step(), end = first + scheduler.steps();
+    int first = scheduler.first_step(), end = first + scheduler.steps();
     int stored = 0;  // steps whose scales are in the ring, and whose stages are yet to be told
     const auto pass_steps = [&] {
 #pragma unroll 1
@@ -59,9 +60,10 @@ struct Loader {
 #pragma unroll 1
     for (int index = scheduler.first(); scheduler.has(index); index = scheduler.next(index)) {
       const Tile tile = scheduler.tile(index);
+      scheduler.narrow(index, first, end);
 #pragma unroll 1
       for (int step = first; step < end; step += ring.kBatch) {
-        typename ScaleRing<Tiling>::Batch batch;
+        typename Ring::Batch batch;
         batch.fetch(product, tile, layer, step, end);
         pass_steps();
         pipeline.wait_until_released();
@@ -80,10 +82,10 @@ struct Loader {
                                              bool releases_early) const {
     using enum cute::TMA::CacheHintSm90;
     // With few rows, all the blocks that need a tile of the weight read it at about the same time.
-    const auto weight_hint =
-        int(product.parts[0].m) <= 512 * product.experts ? EVICT_FIRST : EVICT_NORMAL;
+    const bool few_rows = int(product.parts[0].m) <= 512 * product.experts;
+    const auto weight_hint = few_rows && !kIsSegmented<Product> ? EVICT_FIRST : EVICT_NORMAL;
     const bool shares_a = kPaired && scheduler.shares_a(), shares_b = kPaired && !shares_a;
-    const int first = scheduler.first_step(), end = first + scheduler.steps();
+    int first = scheduler.first_step(), end = first + scheduler.steps();
     Tile tile = scheduler.tile(scheduler.first());
     // Keeps the compiler from putting these off until after the wait.
     asm volatile("" ::"r"(first), "r"(end), "r"(tile.rows.origin), "r"(tile.columns.origin));
@@ -116,6 +118,7 @@ struct Loader {
     }
 #pragma unroll 1
     for (int index = scheduler.first();; tile = scheduler.tile(index), step = first) {
+      scheduler.narrow(index, step, end);
 #pragma unroll 1
       for (; step < end; ++step) {
         pipeline.wait_until_released();

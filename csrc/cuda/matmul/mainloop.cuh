@@ -5,19 +5,19 @@
 #pragma once
 
 #include "cuda/matmul/pipeline.cuh"
-#include "cuda/matmul/scale_ring.cuh"
+#include "cuda/matmul/warp_tiling.cuh"
 
 namespace jq::cuda {
 
 // `kRegisters` is how many a thread has.
-template <Math kMath, class Tiling, int kRegisters>
+template <Math kMath, class Tiling, class Ring, int kRegisters>
 class MainLoop {
  public:
   using Pipe = Pipeline<Tiling::kM, Tiling::kN>;
   using Totals = SumOf<kMath>[Tiling::kSums];
 
   // `scales` is null unless the product is block-scaled.
-  __device__ MainLoop(Pipe& pipeline, const ScaleRing<Tiling>* scales, int warp)
+  __device__ MainLoop(Pipe& pipeline, const Ring* scales, int warp)
       : pipeline_(pipeline), scales_(scales), first_(Tiling::first_place(warp)) {
     const auto& [a, b] = pipeline.first_stage();
     const int row = warp / 4 * kWarpgroupRows;
@@ -124,7 +124,7 @@ class MainLoop {
   }
 
   Pipe& pipeline_;
-  const ScaleRing<Tiling>* scales_;
+  const Ring* scales_;
   const Place first_;
   uint32_t rows_, columns_;  // wgmma's operands in the first stage
   bool filled_ = false;

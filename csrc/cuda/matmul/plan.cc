@@ -10,6 +10,7 @@ namespace jq::cuda {
 namespace {
 
 MatmulPlan plan_portable(const Problem& p, const Device& device) {
+  if (p.kind == ProductKind::kSegmented) return {MatmulPlan::kPortable, 128, 128};
   const int64_t tiles = ceil_div<int64_t>(p.m, 128) * ceil_div<int64_t>(p.n, 128 / p.parts);
   const int side = 2 * tiles < device.multiprocessors || p.m <= int64_t{64} * p.experts ? 32 : 128;
   return {MatmulPlan::kPortable, side, side};
@@ -19,7 +20,7 @@ MatmulPlan plan_hopper(const Problem& p, const Device& device) {
   MatmulPlan best = plan_portable(p, device);
   float least = INFINITY;
   for (const TileShape& shape : kTileShapes) {
-    if (!shape.is_compiled(p.math, p.parts, p.ragged)) continue;
+    if (!shape.is_compiled(p.math, p.parts, p.kind)) continue;
     for (const int split : {1, 2, 3, 4, 6, 8}) {
       for (const auto [share_a, share_b] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
         const MatmulPlan plan = {.kernel = MatmulPlan::kHopper,
@@ -30,7 +31,7 @@ MatmulPlan plan_hopper(const Problem& p, const Device& device) {
                                  .share_b = share_b,
                                  .split = split};
         if ((split > 1 && !shape.swap) || plan.cluster() > kMaxCluster) continue;
-        if (p.ragged && share_b > 1) continue;
+        if (p.kind == ProductKind::kRagged && share_b > 1) continue;
         const float time = estimate_time(p, plan, device);
         if (time >= least) continue;
         least = time;

@@ -47,7 +47,7 @@ struct Problem {
   Math math;
   DType out_dtype;
   int parts, experts;
-  bool ragged;
+  ProductKind kind;
 
   template <class Product>
   static Problem of(const Product& product) {
@@ -59,7 +59,7 @@ struct Problem {
             p.out.dtype,
             Product::kParts,
             product.experts,
-            kIsRagged<Product>};
+            kKindOf<Product>};
   }
 
   auto operator<=>(const Problem&) const = default;

@@ -95,19 +95,19 @@ struct Shape {
 };
 
 // Stores two outputs at an even column, as far as they are inside their row.
-__device__ __forceinline__ void store_pair(const MatmulParams& p, int row, int column,
+__device__ __forceinline__ void store_pair(const Matrix& out, int64_t n, int row, int column,
                                            float2 pair) {
-  if (column >= p.n) return;
-  with_output_type(p.out.dtype, [&]<class T>(T) {
+  if (column >= n) return;
+  with_output_type(out.dtype, [&]<class T>(T) {
     struct alignas(2 * sizeof(T)) Both {
       T left, right;
     };
-    T* target = p.out.row<T>(row) + column;
-    if (column + 1 < p.n && is_aligned(target, sizeof(Both))) {
+    T* target = out.row<T>(row) + column;
+    if (column + 1 < n && is_aligned(target, sizeof(Both))) {
       *reinterpret_cast<Both*>(target) = {T(pair.x), T(pair.y)};
     } else {
       target[0] = T(pair.x);
-      if (column + 1 < p.n) target[1] = T(pair.y);
+      if (column + 1 < n) target[1] = T(pair.y);
     }
   });
 }
@@ -140,10 +140,20 @@ __device__ __forceinline__ Schedule::Slot own_tile(const Product& product) {
     const unsigned across = ceil_div(int(p.n), kSide / Product::kParts);
     if (blockIdx.x >= *product.schedule.count * across) return {};
     return product.schedule.at(blockIdx.x, across);
+  } else if constexpr (kIsSegmented<Product>) {
+    const unsigned down = ceil_div(int(p.m), kSide), tiles = down * ceil_div(int(p.n), kSide);
+    const unsigned within = blockIdx.x % tiles;
+    return {int(blockIdx.x / tiles), int(within % down * kSide), int(p.m), int(within / down)};
   } else {
     const unsigned down = ceil_div(int(p.m), kSide);
     return {0, int(blockIdx.x % down * kSide), int(p.m), int(blockIdx.x / down)};
   }
+}
+
+template <class Product>
+__device__ __forceinline__ Segment own_segment(const Product& product, int expert) {
+  if constexpr (kIsSegmented<Product>) return product.segments.of(expert);
+  return {0, ceil_div(int(product.parts[0].k), kTileDepth)};
 }
 
 // A thread's mmas across a tile take the parts in turn, so that it has all of an output's.
@@ -169,11 +179,12 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
   const int column = tile_column + warp_column / kParts + lane % 4 * 2;
   const MatrixChoice choice = {int(p.stack.read()), tile.expert};
   const int matrix = choice.in_tables(product);
-  const int steps = ceil_div(int(p.k), kTileDepth);
+  const Segment segment = own_segment(product, tile.expert);
+  const int steps = segment.steps;
 
   const auto start_load = [&](int step) {
     if (step < steps) {
-      const int k = step * kTileDepth;
+      const int k = (segment.first + step) * kTileDepth;
       auto& [a, b] = stages[step % S::kStages];
       a.template start_load<S::kThreads>(p.a.row<uint8_t>(tile_row) + k, p.a.stride,
                                          tile.end_row - tile_row, p.k - k);
@@ -190,8 +201,13 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
   };
   const auto block_scale = [&](int own_row, int part, int step) {
     if (!p.block_scaled) return 1.0f;
-    return p.a_scale.at(min(own_row, int(p.m) - 1))[step] *
-           product.parts[part].b_scale.at(tile_column / kScaleBlock, matrix)[step];
+    const float a_scale = p.a_scale.at(min(own_row, int(p.m) - 1))[segment.first + step];
+    if (kIsSegmented<Product>) return a_scale;
+    return a_scale * product.parts[part].b_scale.at(tile_column / kScaleBlock, matrix)[step];
+  };
+  const auto run_scale = [&](int own_column, int step) {
+    if (!kIsSegmented<Product> || !p.block_scaled) return 1.0f;
+    return p.b_scale.at(min(own_column, int(p.n) - 1), matrix)[segment.first + step];
   };
 
   typename S::template Sums<Sum> totals = {};
@@ -212,14 +228,15 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
       typename S::template Sums<float> partial = {};
       S::template multiply<Mma>(stages[step % S::kStages], warp_row, warp_column, partial);
       S::for_each_sum([&](int i, int j, int e) {
-        totals[i][j][e] += partial[i][j][e] * factors[2 * i + e / 2][j % kParts];
+        const float of_column = run_scale(column + 8 * j + e % 2, step);
+        totals[i][j][e] += partial[i][j][e] * (factors[2 * i + e / 2][j % kParts] * of_column);
       });
     }
   }
 
   RowScale rows[2 * S::kDown];
 #pragma unroll
-  for (int i = 0; i < 2 * S::kDown; ++i) rows[i] = row_scale(p, row + 8 * i);
+  for (int i = 0; i < 2 * S::kDown; ++i) rows[i] = row_scale(product, row + 8 * i, tile.expert);
 #pragma unroll
   for (int j = 0; j < S::kAcross; j += kParts) {
     const int left = column + 8 * j / kParts;
@@ -240,7 +257,10 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
       float2 parts[kParts];
 #pragma unroll
       for (int part = 0; part < kParts; ++part) parts[part] = {result(part, 0), result(part, 1)};
-      if (row + 8 * i < tile.end_row) store_pair(p, row + 8 * i, left, join_parts(product, parts));
+      if (row + 8 * i < tile.end_row) {
+        store_pair(output_of(product, tile.expert), p.n, row + 8 * i, left,
+                   join_parts(product, parts));
+      }
     }
   }
 }
@@ -252,7 +272,7 @@ Status run(const Product& product, bool widen, const Queue& queue) {
   const auto kernel = math_of(p) == Math::kInt8 ? portable_kernel<Int8Mma, kSide, Product>
                       : widen                   ? portable_kernel<WidenedFp8Mma, kSide, Product>
                                                 : portable_kernel<Fp8Mma, kSide, Product>;
-  const int64_t tiles = Schedule::most_tiles(p.m, product.experts, kSide) *
+  const int64_t tiles = most_tiles_down(product, kSide) *
                         ceil_div<int64_t>(p.n, kSide / Product::kParts);
   return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue,
                 product, queue.releases_early);
@@ -262,11 +282,13 @@ Status run(const Product& product, bool widen, const Queue& queue) {
 
 template <class Product>
 Status run_portable(const Product& product, const MatmulPlan& plan, const Queue& queue) {
-  JQ_REQUIRE(plan.m == plan.n && (plan.m == 32 || plan.m == 128),
-             "the portable kernel has m = n = 32 or 128");
   const bool widen = plan.widen || queue.device.code_version < 89;
-  return plan.m == 32 ? portable::run<32>(product, widen, queue)
-                      : portable::run<128>(product, widen, queue);
+  if constexpr (!kIsSegmented<Product>) {
+    if (plan.m == 32 && plan.n == 32) return portable::run<32>(product, widen, queue);
+  }
+  JQ_REQUIRE(plan.m == 128 && plan.n == 128,
+             "the portable kernel has m = n = 32 or 128, and only 128 for segments");
+  return portable::run<128>(product, widen, queue);
 }
 
 }  // namespace jq::cuda

@@ -2,7 +2,9 @@
 // give one output between them. A tile of the output holds the same channels of each part.
 #pragma once
 
-#include "core/params/gated.h"
+#include <type_traits>
+
+#include "core/params/experts.h"
 #include "cuda/matmul/schedule.h"
 
 namespace jq::cuda {
@@ -27,10 +29,45 @@ struct Ragged : Dense {
   bool copied[Dense::kParts];  // whether a part's `b` is a copy that holds only the layer in use
 };
 
+// Each expert sums over its own segment of K, into its own matrix of the output. With block scales,
+// these are in runs on both sides; so a dense product with such scales is one of these too.
+struct SegmentedProduct : PlainProduct {
+  int experts;
+  Segments segments;
+};
+
+template <class Product>
+inline constexpr bool kIsSegmented = std::is_same_v<Product, SegmentedProduct>;
+
 template <class Product>
 inline constexpr bool kIsRagged = false;
 template <class Dense>
 inline constexpr bool kIsRagged<Ragged<Dense>> = true;
+
+enum class ProductKind { kDense, kRagged, kSegmented };
+
+template <class Product>
+inline constexpr ProductKind kKindOf = kIsRagged<Product>      ? ProductKind::kRagged
+                                       : kIsSegmented<Product> ? ProductKind::kSegmented
+                                                               : ProductKind::kDense;
+
+template <class Product>
+int64_t most_tiles_down(const Product& product, int tile_rows) {
+  const int64_t m = product.parts[0].m;
+  return kIsSegmented<Product> ? product.experts * ceil_div<int64_t>(m, tile_rows)
+                               : Schedule::most_tiles(m, product.experts, tile_rows);
+}
+
+// The matrix that an expert's tiles are stored in.
+template <class Product>
+JQ_INLINE Matrix output_of(const Product& product, int expert) {
+  Matrix out = product.parts[0].out;
+  if constexpr (kIsSegmented<Product>) {
+    const int64_t elements = expert * product.parts[0].m * out.stride;
+    out.data = static_cast<uint8_t*>(out.data) + elements * size_of(out.dtype);
+  }
+  return out;
+}
 
 // The matrix that a tile multiplies with. A dense product has only expert 0.
 struct MatrixChoice {

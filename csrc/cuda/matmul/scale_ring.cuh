@@ -6,6 +6,20 @@
 
 namespace jq::cuda {
 
+// `source[row * stride]`, or 0 from row `rows` on. Written out, it needs no branch and no register
+// for an address.
+__device__ __forceinline__ float load_scale(const float* source, uint32_t stride, uint32_t row,
+                                            int rows) {
+  float scale;
+  asm volatile(
+      "{ .reg .pred inside; .reg .b64 address; setp.lt.s32 inside, %1, %2; mov.f32 %0, "
+      "0f00000000;\n"
+      "mad.wide.u32 address, %3, %4, %5; @inside ld.global.f32 %0, [address]; }"
+      : "=f"(scale)
+      : "r"(row), "r"(rows), "r"(row * uint32_t{sizeof(float)}), "r"(stride), "l"(source));
+  return scale;
+}
+
 template <class Tiling>
 class alignas(16) ScaleRing {
   static constexpr int kM = Tiling::kM, kSpan = Tiling::kScaleSpan, kSpans = Tiling::kN / kSpan;
@@ -41,15 +55,7 @@ class alignas(16) ScaleRing {
       uint32_t stride = p.a_scale.row_stride;
       asm volatile("" : "+r"(rows), "+l"(source), "+r"(stride));  // or each load works them out
 #pragma unroll
-      for (int i = 0; i < kOwnRows; ++i) {
-        const uint32_t row = row_at(i * kAtOnce);
-        asm volatile(
-            "{ .reg .pred inside; .reg .b64 address; setp.lt.s32 inside, %1, %2; mov.f32 %0, "
-            "0f00000000;\n"
-            "mad.wide.u32 address, %3, %4, %5; @inside ld.global.f32 %0, [address]; }"
-            : "=f"(a_[i])
-            : "r"(row), "r"(rows), "r"(row * uint32_t{sizeof(float)}), "r"(stride), "l"(source));
-      }
+      for (int i = 0; i < kOwnRows; ++i) a_[i] = load_scale(source, stride, row_at(i * kAtOnce), rows);
     }
 
     // Into the slots from `position` on.

@@ -61,6 +61,10 @@ class ClusterLayout {
   __device__ int first_step() const { return split() * steps_ + min(split(), longer_splits_); }
   __device__ int steps() const { return steps_ + (split() < longer_splits_); }
 
+  // Those steps are every tile's, unless the product is segmented: its scheduler sets a tile's own.
+  __device__ void narrow(int /*index*/, int& /*first*/, int& /*end*/) const {}
+  __device__ int steps_of(int /*index*/) const { return steps(); }
+
   // Every role in a block walks the same indices: `first`, and then `next` while the scheduler
   // `has` them. An index stands for a cluster's worth of tiles.
   __device__ int first() const { return cute::cluster_id_in_grid().x; }
@@ -152,7 +156,47 @@ class RaggedScheduler : public ClusterLayout {
   int across_, loaded_rows_, last_origin_, most_indices_;
 };
 
+// The tiles of a dense product, for one expert after another.
+class SegmentScheduler : public DenseScheduler {
+ public:
+  SegmentScheduler(const SegmentedProduct& product, TiledAxis columns, int steps,
+                   const MatmulPlan& plan)
+      : DenseScheduler(product, columns, steps, plan),
+        segments_(product.segments),
+        by_expert_(DenseScheduler::most_indices()),
+        count_(product.experts * DenseScheduler::most_indices()) {}
+
+  int most_indices() const { return count_; }
+
+  __device__ bool has(int index) const { return index < count_; }
+
+  __device__ Tile tile(int index) const {
+    int expert, within;
+    by_expert_(expert, within, index);
+    Tile tile = DenseScheduler::tile(within);
+    tile.expert = expert;
+    return tile;
+  }
+
+  // These read the device's table, so they come after `begin_kernel`.
+  __device__ void narrow(int index, int& first, int& end) const {
+    const Segment own = segment(index);
+    first = own.first;
+    end = own.first + own.steps;
+  }
+  __device__ int steps_of(int index) const { return segment(index).steps; }
+
+ private:
+  __device__ Segment segment(int index) const { return segments_.of(by_expert_.div(index)); }
+
+  Segments segments_;
+  cutlass::FastDivmod by_expert_;
+  int count_;
+};
+
 template <class Product>
-using SchedulerOf = std::conditional_t<kIsRagged<Product>, RaggedScheduler, DenseScheduler>;
+using SchedulerOf = std::conditional_t<
+    kIsRagged<Product>, RaggedScheduler,
+    std::conditional_t<kIsSegmented<Product>, SegmentScheduler, DenseScheduler>>;
 
 }  // namespace jq::cuda

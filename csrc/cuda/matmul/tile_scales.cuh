@@ -22,7 +22,7 @@ class alignas(16) TileScales {
     int32_t sums[kAcross];
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
-      rows[i] = row_scale(product.parts[0], tile.rows.origin + i * kThreads + thread);
+      rows[i] = row_scale(product, tile.rows.origin + i * kThreads + thread, tile.expert);
     }
 #pragma unroll
     for (int i = 0; i < kAcross; ++i) {

@@ -25,8 +25,9 @@ struct TileShape {
   }
 
   // Each instance takes a second to compile, so the rarer products go without the rarer tiles.
-  constexpr bool is_compiled(Math math, int parts, bool ragged) const {
-    if (ragged && !serves_experts()) return false;
+  constexpr bool is_compiled(Math math, int parts, ProductKind kind) const {
+    if (kind == ProductKind::kSegmented) return !swap && serves_experts();
+    if (kind == ProductKind::kRagged && !serves_experts()) return false;
     const bool odd_width = width() > 80 && width() % 32;
     if (math == Math::kFp8Block && swap) return width() <= 176;
     if (parts > 1 && odd_width && (!swap || math == Math::kFp8Fast)) return false;

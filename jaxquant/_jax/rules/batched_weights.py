@@ -20,6 +20,8 @@ def suits_ragged_product(op: Runner, mapped: Inputs, shared: Inputs) -> bool:
     b = mapped.get("b")
     if b is None or b.dtype.name not in CODES or b.shape[0] == 0 or "up" in shared:
         return False
+    if op.options.block_scaled and (mapped | shared)["b_scale"].shape[-2] == b.shape[-2]:
+        return False  # scales for runs of each row, which experts do not take
     copies = [b.shape[0] * shared[name].size for name in ("x", "a") if name in shared]
     if op.options.b_layout.in_rows and b.shape[-1] % ALIGNMENT:
         copies.append(b.size)

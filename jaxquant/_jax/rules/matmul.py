@@ -27,7 +27,8 @@ def product_axes(call: Call, inputs: Specs, padded: bool, backward: bool = False
     labels |= {Role.BIAS: ("n",), Role.INDEX: ()}
     tiles: dict[str | None, int] = {}
     if call.options.block_scaled:
-        tiles = {"k": BLOCK, "n": BLOCK if inputs["b_scale"].shape[-2] != 1 else 1}
+        spans_rows = inputs["b_scale"].shape[-2] not in (1, inputs["b"].shape[-2])
+        tiles = {"k": BLOCK, "n": BLOCK if spans_rows else 1}
     own = label_by_role(call.operation, inputs, labels)
     return LogicalAxes(own, [(*rows, outer)], tiles, gathers_weight=True)
 
@@ -97,7 +98,7 @@ def _minus_product(sums: Array, zero_point: Array, b_sums: Array) -> Array:
     return jnp.rint((estimate - low) * 2.0**-32) * 2.0**32 + low
 
 
-def _dot(a: Array, b: Array) -> Array:
+def dot(a: Array, b: Array) -> Array:
     if check_dtype("a", a.dtype, CODES) == INT8:
         return jnp.inner(a, b, preferred_element_type="int32")
     # bfloat16 holds every fp8 value, and every platform sums its products in float32.
@@ -118,7 +119,7 @@ def _block_product(a: Array, a_scale: Array, b: Array, b_scale: Array) -> Array:
     def add_block(block: Array, total: Array) -> Array:
         codes = (lax.dynamic_slice_in_dim(x, block * BLOCK, BLOCK, -1) for x in (a, b))
         rows, columns = (lax.dynamic_slice_in_dim(x, block, 1, -1) for x in (a_scale, b_scale))
-        return total + _dot(*codes) * (rows * lax.broadcast_to_rank(columns[:, 0], a.ndim))
+        return total + dot(*codes) * (rows * lax.broadcast_to_rank(columns[:, 0], a.ndim))
 
     return lax.fori_loop(0, blocks, add_block, total)
 
@@ -151,7 +152,7 @@ def scaled_matmul(
     if options.block_scaled:
         out = _block_product(a, a_scale, b, b_scale)
     else:
-        out = _dot(a, b)
+        out = dot(a, b)
         if a_zero_point is not None:
             out = _minus_product(out, a_zero_point, along_n(b_sums))
         out = out.astype(_F32) * a_scale * along_n(b_scale)
