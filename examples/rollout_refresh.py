@@ -1,6 +1,7 @@
 """Reinforcement learning with an 8-bit rollout model, which its trainer refreshes at every step.
 
-A small policy learns to answer each token with the next one.
+A small policy learns to answer each token with the next one. The trainer keeps float weights, and
+its int8 products have the bits of the rollout's.
 """
 
 import functools
@@ -35,7 +36,8 @@ def roll_out(qparams, prompts, key):
 @functools.partial(jax.jit, donate_argnums=0)
 def train(params, prompts, answers, rewards):
     def loss(params):
-        chosen = jnp.take_along_axis(policy(params, prompts), answers[:, None], axis=1)[:, 0]
+        log_probabilities = jq.quantize_fn(policy, "int8", backward="int8")(params, prompts)
+        chosen = jnp.take_along_axis(log_probabilities, answers[:, None], axis=1)[:, 0]
         return -jnp.mean((rewards - rewards.mean()) * chosen)
 
     return jax.tree.map(lambda param, gradient: param - gradient, params, jax.grad(loss)(params))

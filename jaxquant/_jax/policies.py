@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._jax.primitives import PRIMITIVES
@@ -32,7 +31,8 @@ def _float_product(ragged: bool, batched: bool) -> Any:
     if ragged:
         jaxpr = jax.make_jaxpr(lax.ragged_dot)(matrix, stack, jax.ShapeDtypeStruct((1,), "int32"))
     else:
-        jaxpr = jax.make_jaxpr(lambda a: jnp.matmul(a, a))(stack if batched else matrix)
+        numbers = ((2,), (2,)), ((0,) * batched,) * 2
+        jaxpr = jax.make_jaxpr(lambda a: lax.dot_general(a, a, numbers))(stack)
     return next(eqn for eqn in jaxpr.eqns if "dot_general" in eqn.primitive.name)
 
 

@@ -195,7 +195,17 @@ def check_rollout_refresh(lines):
     assert last > 0.9
 
 
+def check_train_transformer(lines):
+    losses = {line.split()[0]: float(line.split()[1]) for line in lines}
+    exact = losses.pop("float")
+    assert exact < 3.3  # chance is 5.5
+    assert len(losses) == 3
+    assert all(0 < abs(loss / exact - 1) < 0.01 for loss in losses.values())
+
+
+ARGUMENTS = {"train_transformer": ["--steps", "70"]}
 CHECKS = {
+    "train_transformer": check_train_transformer,
     "rollout_refresh": check_rollout_refresh,
     "linear_layer": check_linear_layer,
     "tensor_parallel_mlp": check_tensor_parallel_mlp,
@@ -205,5 +215,6 @@ CHECKS = {
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))
 def test_an_example_prints_what_it_should(name):
-    script = (ROOT / "examples" / f"{name}.py").read_text()
+    script = f"import runpy, sys; sys.argv[1:] = {ARGUMENTS.get(name, [])}; "
+    script += f"runpy.run_path({str(ROOT / 'examples' / f'{name}.py')!r}, run_name='__main__')"
     CHECKS[name](run_python(script, JAX_PLATFORMS="cpu").splitlines())

@@ -1,5 +1,8 @@
 """`quantize_fn` on plain `jnp`: the ways in which a weight can reach its product."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -247,3 +250,106 @@ def test_layers_can_be_taken_from_outside_only_along_a_leading_axis(on):
     inner, _ = jq.quantize_params(lambda w, x: x @ w[:, 0], weight(D, 4, D), x, scheme="int8")
     with pytest.raises(ValueError, match="Only layers along its leading axes"):
         jax.vmap(step, (1, None))(inner, x)
+
+
+def sum_of_sines(fn):
+    def loss(*arguments):
+        results = jax.tree.leaves(fn(*arguments))
+        return sum(jnp.sin(each.astype("float32") / 8 + 1).sum() for each in results)
+
+    return loss
+
+
+def test_training_has_the_bits_of_a_converted_model_and_the_float_gradients(on):
+    def fn(params, x, i):
+        return {name: product(params[name], x, i) for name, (_, product) in PRODUCTS.items()}
+
+    @jax.jit
+    def run(params, *args):
+        trained = jq.quantize_fn(fn, "int8", backward="int8")
+        qparams, _ = jq.quantize_params(fn, params, *args, scheme="int8")
+        results = jax.vjp(lambda params: trained(params, *args), params)[0]
+        slopes = [jax.grad(sum_of_sines(f), (0, 1))(params, *args) for f in (trained, fn)]
+        return results, jq.quantize_fn(fn)(qparams, *args), *slopes
+
+    params = {name: weight(*shape) for name, (shape, _) in PRODUCTS.items()}
+    trained, converted, got, exact = run(*on.put((params, X, np.array(1))))
+    # In training, a part along K has scales of its own.
+    assert_close(trained.pop("split along k"), converted.pop("split along k"))
+    jax.tree.map(assert_same_bits, *jax.device_get((trained, converted)))
+    assert not got[0].pop("cast").any()  # which is behind `stop_gradient`
+    del exact[0]["cast"]
+    assert_close(got, exact)
+
+
+@pytest.mark.parametrize("backward", [None, "fp8-block"])
+def test_training_through_control_flow_and_custom_rules(on, backward):
+    def fn(params, x):
+        w = params["rules"]
+        rules = reversed_gradient(x, w[0]), x @ (clipped_gradient(w[1] * 2) * params["scalar"])
+        return rules, {name: loop(params[name], x) for name, loop in LOOPS.items()}
+
+    params = {name: weight(4, D, D) for name in ("rules", *LOOPS)}
+    arguments = on.put((params | {"scalar": np.array(8, "float32")}, X))
+    trained = jq.quantize_fn(fn, "int8", backward=backward)
+    got, exact = (jax.jit(jax.grad(sum_of_sines(f), (0, 1)))(*arguments) for f in (trained, fn))
+    assert np.abs(got[0]["rules"][1]).max() == 2
+    assert_close(got, exact, "fp8-block")
+
+
+def products_of(fn, *arguments):
+    """The number of 8-bit products, and of float ones."""
+    text = jax.jit(fn).lower(*arguments).as_text()
+    return len(re.findall(r"@jaxquant_(?:linear|scaled_matmul)_", text)), text.count("dot_general")
+
+
+def test_training_converts_weights_with_other_uses_but_no_tied_embedding(on):
+    def fn(p, tokens):
+        x = jnp.tanh(p["embedding"][tokens] @ p["decayed"]) @ p["skipped"]
+        mixed = jnp.tanh(p["skipped"].T) @ p["decayed"]
+        return (x @ p["embedding"].T).sum() + jnp.square(p["decayed"]).sum() + mixed.sum()
+
+    params = on.put({"embedding": weight(50, D), "decayed": weight(D, D), "skipped": weight(D, D)})
+    trained = jq.quantize_fn(fn, "int8", skip=iter(["skipped"]))
+    for tokens in (np.arange(6), np.array(3)):
+        assert products_of(trained, params, tokens) == (1, 3)
+    assert_close(*(jax.jit(jax.grad(f))(params, np.arange(6)) for f in (trained, fn)))
+
+
+def test_a_converted_model_takes_backward_for_dx(on):
+    w, x = on.put((weight(3, D, D), X))
+    qw, _ = jq.quantize_params(scanned, w, x, scheme="fp8")
+    slopes = jax.grad(sum_of_sines(jq.quantize_fn(scanned, backward="int8")), 1)
+    assert products_of(slopes, qw, x) == (2, 0)
+    assert_close(jax.jit(slopes)(qw, x), jax.grad(sum_of_sines(scanned), 1)(w, x), "fp8")
+
+
+@pytest.mark.parametrize(
+    ("policy", "products"),
+    [("dots_saveable", 6), ("dots_with_no_batch_dims_saveable", 7), ("nothing_saveable", 8)],
+)
+def test_a_function_s_own_policy_saves_what_it_saved(on, policy, products):
+    @functools.partial(jax.checkpoint, policy=getattr(jax.checkpoint_policies, policy))
+    def fn(params, x):
+        return jnp.sin(jnp.einsum("bed,edf->bef", jnp.sin(x @ params[0]), params[1])).sum()
+
+    def count(fn):
+        text = str(jax.make_jaxpr(jax.grad(fn, (0, 1)))([weight(D, D), weight(3, D, 32)], X))
+        return len(re.findall(r"= (?:dot_general|jaxquant_linear|jaxquant_scaled_matmul)", text))
+
+    assert count(jq.quantize_fn(fn, "fp8", backward="fp8")) == count(fn) == products
+
+
+def test_errors_in_training(on):
+    w, x = on.put((weight(D, D), X))
+    qw, _ = jq.quantize_params(lambda w, x: x @ w, w, x, scheme="int8")
+    with pytest.raises(ValueError, match="found no weight"):
+        jq.quantize_fn(lambda w, x: x + w[0], "fp8")(w, x)
+    with pytest.raises(TypeError, match="params holds 8-bit ones"):
+        jq.quantize_fn(layer, "fp8")(qw, w)
+    with pytest.raises(TypeError, match="backward needs a scheme"):
+        jq.quantize_fn(layer, backward="fp8")(w, w)
+    with pytest.raises(TypeError, match="skip needs a scheme"):
+        jq.quantize_fn(layer, skip="w")
+    with pytest.raises(ValueError, match="backward must be one of"):
+        jq.quantize_fn(layer, "fp8", backward="bf16")

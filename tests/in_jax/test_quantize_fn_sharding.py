@@ -130,3 +130,19 @@ def test_a_sharding_constraint_shards_the_codes():
     assert_close(got, X @ w.T)
     assert meshes.has_spec(got, None, "model")
     assert collectives == []
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_training_in_shard_map(kind):
+    mesh = meshes.make_mesh(kind)
+    fn = jax.shard_map(
+        on_each_device, mesh=mesh, in_specs=(FSDP_SPECS, P("data")), out_specs=P("data")
+    )
+    params, x = placed(mesh, FSDP_SHAPES, FSDP_SPECS), meshes.shard(mesh, normal(8, 2 * D), "data")
+
+    def slopes(fn):
+        return meshes.run(mesh, jax.grad(lambda *a: jnp.sin(fn(*a)).sum(), (0, 1)), params, x)[0]
+
+    got, exact = slopes(jq.quantize_fn(fn, "int8", backward="int8")), slopes(fn)
+    assert_close(got, exact, "fp8")
+    assert all(meshes.has_spec(got[0][name], *spec) for name, spec in FSDP_SPECS.items())

@@ -12,6 +12,7 @@ from jaxquant._cli.benchmark import (
     overhead_suite,
     quantize_suite,
     sweep_suite,
+    training_suite,
     transform_suite,
 )
 from jaxquant._cli.benchmark.cases import Case, Setting
@@ -26,6 +27,7 @@ SUITES = {
     decoder_suite.SUITE: decoder_suite.cases,
     experts_suite.SUITE: experts_suite.cases,
     transform_suite.SUITE: transform_suite.cases,
+    training_suite.SUITE: training_suite.cases,
     decoder_moe.SUITE: decoder_moe.cases,
 }
 
