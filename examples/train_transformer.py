@@ -22,8 +22,8 @@ LAST = 50  # steps, over which losses are compared
 def initial_params():
     random = np.random.default_rng(0)
 
-    def normal(*shape):
-        return random.normal(0, 0.02, shape).astype("float32")
+    def normal(*shape, spread=0.05):
+        return random.normal(0, spread, shape).astype("float32")
 
     blocks = {
         "qkv": normal(LAYERS, WIDTH, 3, HEADS, WIDTH // HEADS),
@@ -31,7 +31,11 @@ def initial_params():
         "up": normal(LAYERS, WIDTH, 4 * WIDTH),
         "down": normal(LAYERS, 4 * WIDTH, WIDTH),
     }
-    tables = {"bytes": normal(BYTES, WIDTH), "places": normal(LENGTH, WIDTH)}
+    # With much smaller embeddings, training is so unstable that any rounding moves the loss by 5 %.
+    tables = {
+        "bytes": normal(BYTES, WIDTH, spread=0.3),
+        "places": normal(LENGTH, WIDTH, spread=0.3),
+    }
     return tables | {"blocks": blocks, "head": normal(WIDTH, BYTES)}
 
 
@@ -86,6 +90,7 @@ def plot(losses, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--skip", nargs="*", default=["head"], help="weights to leave in float")
     parser.add_argument("--plot", metavar="FILE", help="write a picture of the losses")
     arguments = parser.parse_args()
 
@@ -97,7 +102,8 @@ def main():
     exact = losses["float"][-LAST:].mean()
     print(f"{'float':10} {exact:.4f}")
     for scheme in SCHEMES:
-        losses[scheme] = train(jq.quantize_fn(float_loss, scheme, backward=scheme), batches)
+        loss = jq.quantize_fn(float_loss, scheme, backward=scheme, skip=arguments.skip)
+        losses[scheme] = train(loss, batches)
         found = losses[scheme][-LAST:].mean()
         print(f"{scheme:10} {found:.4f} {found / exact - 1:+.2%}")
     if arguments.plot:

@@ -114,7 +114,8 @@ Status CpuBackend::run(const MeasureLinesParams& p) const {
     const int column = int(task) * strip, width = std::min(strip, p.columns - column);
     for (int index = 0; index < runs; ++index) {
       const Run run = p.runs.at(index);
-      measure_down(p.x, run, column, width, p.column_maxima + int64_t{run.group} * p.columns + column);
+      measure_down(p.x, run, column, width,
+                   p.column_maxima + int64_t{run.group} * p.columns + column);
     }
   });
   return {};

@@ -18,9 +18,9 @@ Status read_runs(const Operand& x, const Operand& table, int64_t groups, Matrix&
   runs = {nullptr, int(rows), int(ceil_div<int64_t>(rows, kScaleBlock)), int(x->matrices())};
   if (!table) return {};
   const int64_t count = table->rows();
-  JQ_REQUIRE(x->matrices() == 1 && 0 < groups && groups <= count &&
-                 count <= kMaxExtent / kScaleBlock,
-             table.error("needs one matrix, and a run for each group"));
+  JQ_REQUIRE(
+      x->matrices() == 1 && 0 < groups && groups <= count && count <= kMaxExtent / kScaleBlock,
+      table.error("needs one matrix, and a run for each group"));
   runs.per_matrix = int(count);
   runs.groups = int(groups);
   return as_optional_pointer(table, 3 * count, runs.table);

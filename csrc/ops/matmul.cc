@@ -90,7 +90,8 @@ struct Product : Arguments {
 
   Status read_scales(MatmulParams& p) const {
     p.block_scaled = block_scaled;
-    p.b_in_runs = takes_runs && block_scaled && p.n > 1 && b_scale && b_scale->size_from_end(1) == p.n;
+    p.b_in_runs =
+        takes_runs && block_scaled && p.n > 1 && b_scale && b_scale->size_from_end(1) == p.n;
     JQ_TRY(read_weight_tables(b_scale, b_sums, bool(a_zero_point), p.stack.size, p));
     return read_row_tables(a_scale, a_zero_point, p);
   }

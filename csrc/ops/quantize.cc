@@ -1,5 +1,6 @@
 #include "core/params/quantize.h"
 
+#include "core/params/slices.h"
 #include "ops/operation.h"
 
 namespace jq {
@@ -13,9 +14,8 @@ Status check_transposed(const QuantizeParams& p) {
   const Grouping& g = p.grouping;
   const bool per_row = g.group_rows == 1 && g.groups_across == 1;
   const bool blocks = g.group_rows == std::min<int64_t>(p.rows, kScaleBlock) &&
-                      g.group_columns == std::min<int64_t>(p.columns, kScaleBlock) &&
-                      g.matrix_rows == p.rows;
-  JQ_REQUIRE(p.measures() && !p.zero_point && (per_row || blocks || !p.rows || !p.columns),
+                      g.group_columns == std::min<int64_t>(p.columns, kScaleBlock);
+  JQ_REQUIRE(p.measures() && !p.zero_point && (per_row || blocks),
              "a transposed quantisation is dynamic, symmetric, and per row or per block");
   return {};
 }
@@ -49,15 +49,32 @@ struct Quantize : Arguments {
     JQ_TRY(as_output(codes, {code_dtype(p.rule)}, p.rows, p.columns, p.codes));
     JQ_TRY(read_producer(p));
     JQ_TRY(read_scales(p));
-    if (transposed) JQ_TRY(check_transposed(p));
     if (!p.rows || !p.columns) p.rows = p.columns = 0;  // only the scales are left to do
-    return p.grouping.count ? backend.run(p) : Status{};
+    if (!p.grouping.count) return {};
+    return transposed && p.rows ? run_transposed(backend, p) : backend.run(p);
+  }
+
+  // The transposing kernels take one matrix at a time.
+  Status run_transposed(const auto& backend, QuantizeParams p) const {
+    const int64_t matrices = codes->matrices();
+    p.rows /= matrices;
+    JQ_REQUIRE(p.grouping.matrix_rows == p.rows, "each transposed matrix has scales of its own");
+    p.grouping.count /= matrices;
+    JQ_TRY(check_transposed(p));
+    for (int64_t matrix = 1; matrix < matrices; ++matrix) {
+      JQ_TRY(backend.before_our_kernel().run(p));
+      advance(p.x.data, p.columns * p.x.stride * size_of(p.x.dtype));
+      advance(p.codes.data, p.rows * p.codes.stride);
+      p.scale += p.grouping.count;
+    }
+    return backend.run(p);
   }
 
   Status read_producer(QuantizeParams& p) const {
     if (transposed) {
       JQ_REQUIRE(p.producer == Producer::kPlain, "a producer cannot be transposed");
-      return as_matrix(x, kFloats, p.columns, p.rows, p.x);
+      const int64_t rows = saturating_product(codes->matrices(), p.columns);
+      return as_matrix(x, kFloats, rows, codes->size_from_end(1), p.x);
     }
     if (p.producer == Producer::kSiluMul && !second) {
       JQ_TRY(as_matrix(x, kFloats, p.rows, 2 * p.columns, p.x));

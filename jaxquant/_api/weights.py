@@ -67,11 +67,11 @@ def quantize_weight(
     shape = (*[kernel.shape[axis] for axis in batch], n, k)
     check_matrix("kernel, as [N, K],", Spec(shape, float_dtype), FLOATS)  # before it is copied
 
-    # Where K comes first in the memory of one matrix, the quantiser transposes as it goes.
+    # Where K comes first in the memory of each matrix, the quantiser transposes as it goes.
     in_order = list(range(kernel.ndim))
-    transposed = k_axes + n_axes == in_order
+    transposed = batch + k_axes + n_axes == in_order
     if transposed:
-        matrix = framework.as_matrix(kernel, len(k_axes))
+        matrix = framework.as_matrix(kernel, len(k_axes), len(batch))
     else:
         if batch + n_axes + k_axes != in_order:
             kernel = framework.permute(kernel, batch + n_axes + k_axes)

@@ -25,7 +25,7 @@ class QuantizeOptions(NamedTuple):
     eps: float = 0.0
     amax_floor: float = 1e-10
     amax_cap: float = math.inf
-    transposed: bool = False  # x is [K, N] and the codes are [N, K]
+    transposed: bool = False  # x is [..., K, N] and the codes are [..., N, K]
     stack_axes: int = 0  # leading axes that never share a dynamic scale
     power_of_two: bool = False  # rounds a dynamic fp8 scale up
 
@@ -48,7 +48,7 @@ def codes_shape(producer: str, transposed: bool, x: Spec, second: Spec | None) -
     """The shape of what the producer makes from `x`."""
     check_matrix("x", x, FLOATS)
     if transposed:
-        return x.shape[::-1]
+        return *x.shape[:-2], x.shape[-1], x.shape[-2]
     if producer == "silu_mul" and second is None:
         if x.shape[-1] % 2:
             raise ValueError(

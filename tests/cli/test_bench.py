@@ -196,6 +196,7 @@ def test_one_run_has_every_gpu_suite_with_the_wall_clock_first(monkeypatch):
     assert order == [
         "overhead",
         "transform",
+        "training",
         "decoder",
         "moe-decoder",
         "quantize",

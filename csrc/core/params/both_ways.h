@@ -26,7 +26,9 @@ struct Runs {
   JQ_INLINE int64_t count() const { return matrices() * per_matrix; }
 
   // The length of a column's codes. A table's runs are each padded with zeros.
-  JQ_INLINE int64_t depth() const { return table ? int64_t{per_matrix} * kScaleBlock : matrix_rows; }
+  JQ_INLINE int64_t depth() const {
+    return table ? int64_t{per_matrix} * kScaleBlock : matrix_rows;
+  }
 
   JQ_INLINE Run at(int index) const {
     if (!table) {

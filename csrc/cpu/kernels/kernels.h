@@ -56,9 +56,9 @@ struct Slab {
   const std::byte* b;
   DType b_dtype;
   int rows, depth;
-  const float* factors;  // if present, [blocks of kScaleBlock][rows]; they multiply the sums
+  const float* factors;         // if present, [blocks of kScaleBlock][rows]; they multiply the sums
   const float* column_factors;  // if present, [blocks][kPanelWidth]; they multiply `factors`
-  void* totals;          // [rows][kPanelWidth], int32 or float32; the sums are added to these
+  void* totals;  // [rows][kPanelWidth], int32 or float32; the sums are added to these
 };
 
 // What turns the totals of some rows in one panel into results.

@@ -211,7 +211,8 @@ class Product {
         of_rows[j * slab.rows + i] = p.a_scale.at(row + i)[block] * shared;
       }
       for (int i = 0; p.b_in_runs && i < kPanelWidth; ++i) {
-        of_columns[j * kPanelWidth + i] = p.b_scale.at(std::min(column + i, p.n - 1), matrix_)[block];
+        of_columns[j * kPanelWidth + i] =
+            p.b_scale.at(std::min(column + i, p.n - 1), matrix_)[block];
       }
     }
   }

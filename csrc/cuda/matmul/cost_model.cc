@@ -60,7 +60,8 @@ float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& devi
   const TileShape shape = {plan.m, plan.n, bool(plan.swap)};
   const auto [down, rows, stored_rows, matrices] =
       (p.kind == ProductKind::kRagged ? ragged_rows : dense_rows)(p, plan);
-  const bool block_scaled = p.math == Math::kFp8Block, segmented = p.kind == ProductKind::kSegmented;
+  const bool block_scaled = p.math == Math::kFp8Block,
+             segmented = p.kind == ProductKind::kSegmented;
   const int64_t segments = segmented ? p.experts : 1;
   const int64_t all_steps = ceil_div<int64_t>(p.k, segments * kTileDepth);
   const int64_t tiles = segments * ceil_div<int64_t>(down, plan.share_b) *

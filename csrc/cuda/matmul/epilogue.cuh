@@ -23,7 +23,8 @@ template <class Product>
 __device__ __forceinline__ RowScale row_scale(const Product& product, int row, int expert) {
   const MatmulParams& p = product.parts[0];
   if (row >= p.m || p.block_scaled) return {};
-  return {*p.a_scale.at(row, kIsSegmented<Product> ? expert : 0), p.a_zero_point.data ? *p.a_zero_point.at(row) : 0};
+  return {*p.a_scale.at(row, kIsSegmented<Product> ? expert : 0),
+          p.a_zero_point.data ? *p.a_zero_point.at(row) : 0};
 }
 
 __device__ __forceinline__ ColumnScale column_scale(const MatmulParams& p, int column, int matrix,

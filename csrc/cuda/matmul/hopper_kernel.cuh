@@ -100,9 +100,10 @@ class HopperBlock {
   // Three warpgroups start with 168 registers each. The activation needs many, as do scales for
   // every column, and 208 columns of promoted fp8 can spare few.
   static constexpr bool kTradesRegisters = Tiling::kWarps == 8 && Tiling::kWidth > 64;
-  static constexpr int kHelperRegisters = Product::kParts > 1 || (kBlockScaled && kIsSegmented<Product>) ? 72
-                                          : Tiling::kWidth == 208 && kMath == Math::kFp8 ? 40
-                                                                                         : 56;
+  static constexpr int kHelperRegisters =
+      Product::kParts > 1 || (kBlockScaled && kIsSegmented<Product>) ? 72
+      : Tiling::kWidth == 208 && kMath == Math::kFp8                 ? 40
+                                                                     : 56;
   static constexpr int kMultiplierRegisters =
       kTradesRegisters ? (3 * 168 - kHelperRegisters) / 2 : 65536 / (kThreads * kResidents);
 

@@ -17,9 +17,8 @@ struct HopperInstance {
   template <Math kMath, class Tiling>
   static constexpr HopperInstance of() {
     using Block = HopperBlock<kMath, Tiling, Product>;
-    return {
-        hopper_kernel<kMath, Tiling, Product>, Block::kThreads,    Tiling::kThreads,
-        sizeof(typename Block::Control),       Tiling::kScaleSpan, Block::Ring::kMostStages};
+    return {hopper_kernel<kMath, Tiling, Product>, Block::kThreads,    Tiling::kThreads,
+            sizeof(typename Block::Control),       Tiling::kScaleSpan, Block::Ring::kMostStages};
   }
 };
 

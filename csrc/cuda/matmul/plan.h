@@ -52,14 +52,8 @@ struct Problem {
   template <class Product>
   static Problem of(const Product& product) {
     const MatmulParams& p = product.parts[0];
-    return {p.m,
-            p.n,
-            p.k,
-            math_of(p),
-            p.out.dtype,
-            Product::kParts,
-            product.experts,
-            kKindOf<Product>};
+    return {
+        p.m, p.n, p.k, math_of(p), p.out.dtype, Product::kParts, product.experts, kKindOf<Product>};
   }
 
   auto operator<=>(const Problem&) const = default;

@@ -272,8 +272,8 @@ Status run(const Product& product, bool widen, const Queue& queue) {
   const auto kernel = math_of(p) == Math::kInt8 ? portable_kernel<Int8Mma, kSide, Product>
                       : widen                   ? portable_kernel<WidenedFp8Mma, kSide, Product>
                                                 : portable_kernel<Fp8Mma, kSide, Product>;
-  const int64_t tiles = most_tiles_down(product, kSide) *
-                        ceil_div<int64_t>(p.n, kSide / Product::kParts);
+  const int64_t tiles =
+      most_tiles_down(product, kSide) * ceil_div<int64_t>(p.n, kSide / Product::kParts);
   return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue,
                 product, queue.releases_early);
 }

@@ -55,7 +55,8 @@ class alignas(16) ScaleRing {
       uint32_t stride = p.a_scale.row_stride;
       asm volatile("" : "+r"(rows), "+l"(source), "+r"(stride));  // or each load works them out
 #pragma unroll
-      for (int i = 0; i < kOwnRows; ++i) a_[i] = load_scale(source, stride, row_at(i * kAtOnce), rows);
+      for (int i = 0; i < kOwnRows; ++i)
+        a_[i] = load_scale(source, stride, row_at(i * kAtOnce), rows);
     }
 
     // Into the slots from `position` on.

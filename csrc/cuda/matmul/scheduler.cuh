@@ -195,8 +195,8 @@ class SegmentScheduler : public DenseScheduler {
 };
 
 template <class Product>
-using SchedulerOf = std::conditional_t<
-    kIsRagged<Product>, RaggedScheduler,
-    std::conditional_t<kIsSegmented<Product>, SegmentScheduler, DenseScheduler>>;
+using SchedulerOf =
+    std::conditional_t<kIsRagged<Product>, RaggedScheduler,
+                       std::conditional_t<kIsSegmented<Product>, SegmentScheduler, DenseScheduler>>;
 
 }  // namespace jq::cuda

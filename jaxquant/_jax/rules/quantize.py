@@ -57,7 +57,7 @@ def _produce(
     x, second = lax.optimization_barrier((x, second))  # as in `_rounded`
     total = None
     if options.producer == "plain":
-        return x.T if options.transposed else x, None
+        return x.mT if options.transposed else x, None
     if options.producer == "silu_mul":
         gate, up = jnp.split(x, 2, axis=-1) if second is None else (x, second)
         values = silu(gate) * up.astype(_F32)
@@ -231,7 +231,7 @@ def _quantize_axes(call: Call, inputs: axes.Specs, results: list[Spec]) -> axes.
         labels = (*labels[:-1], None)
     by_role = {Role.DATA: labels, Role.DATA_SCALE: labels, Role.PARAMETER: (None,)}
     own = axes.label_by_role(call.operation, inputs, by_role)
-    own["x"] = labels[::-1] if call.options.transposed else labels
+    own["x"] = (*labels[:-2], *labels[:-3:-1]) if call.options.transposed else labels
     tiles = _tiles(call.options, labels, inputs.get("scale") or results[1])
     return axes.LogicalAxes(
         own, [axes.broadcast_labels(labels, result) for result in results], tiles
@@ -251,9 +251,7 @@ def _batch(op: Runner, mapped: Inputs, shared: Inputs) -> Results:
         return loop(op, mapped, shared)
     inputs = with_batch_axis(mapped, {name: a for name, a in shared.items() if name in by_row})
     if op.operation is QUANTIZE:
-        if op.options.transposed:
-            inputs["x"] = inputs["x"].mT
-        op = op.with_options(transposed=False, stack_axes=op.options.stack_axes + 1)
+        op = op.with_options(stack_axes=op.options.stack_axes + 1)
     single_rows = inputs[op.operation.having(Role.DATA)[0]].ndim == 2
     if single_rows:
         inputs = {name: array[:, None] for name, array in inputs.items()}
