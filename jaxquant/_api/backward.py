@@ -156,7 +156,8 @@ class Backward(NamedTuple):
         total = sum(
             multiply(
                 "float32",
-                a_scale=a_scale * (lengths > skipped)[:, None, None],
+                a_scale=a_scale
+                * self.framework.astype(lengths > skipped, "float32")[:, None, None],
                 starts=starts + (lengths - 1).clip(max=skipped),
                 lengths=(lengths - skipped).clip(1, MOST_INT8_RUNS),
             )

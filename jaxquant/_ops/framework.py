@@ -32,8 +32,8 @@ def no_gradient_message(operation: Operation, wanted: Iterable[str]) -> str:
         return NO_GRADIENT_MESSAGE.format(operation.name)
     return (
         f"jaxquant has no gradient with respect to {subject}. Make it a constant, with "
-        "jax.lax.stop_gradient or Tensor.detach. To train a weight, pass it in float to linear, "
-        "with a scheme"
+        "jax.lax.stop_gradient or Tensor.detach. To train a weight, pass it in float to linear "
+        "(with a scheme), dot_general or ragged_dot"
     )
 
 

@@ -9,9 +9,6 @@ from jaxquant._ops.matmul import LINEAR, SCALED_MATMUL, MatmulOptions
 from jaxquant._ops.operation import Input, Operation, Outputs, Role, Spec, check_matrix, check_shape
 
 ACTIVATIONS = ("silu", "gelu_tanh")
-# GELU's tanh form is `gate * sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate**2))`.
-GELU_LINEAR = 1.5957691216057308
-GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 # The inputs that describe a product's weight, and their names for the second weight of a pair.
 UP_NAMES = {"b": "up", "b_scale": "up_scale", "b_sums": "up_sums", "bias": "up_bias"}

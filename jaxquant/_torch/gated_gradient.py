@@ -5,17 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxquant._ops.gated import GATED_ACTIVATION, GELU_CUBIC, GELU_LINEAR
+from jaxquant._ops.gated import GATED_ACTIVATION
 from jaxquant._torch.gradients import is_differentiated, refuse_tangents
 from jaxquant._torch.operators import OPERATORS
-
-# Each activation is `gate * sigmoid(gate * (linear + cubic * gate**2))`.
-_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (GELU_LINEAR, GELU_CUBIC)}
 
 
 def _run(activation: str, gate: Tensor, up: Tensor | None) -> Tensor:
     out: Tensor = OPERATORS[GATED_ACTIVATION.name](gate, up, activation)[0]
     return out
+
+
+def _slope_and_value(activation: str, gate: Tensor) -> tuple[Tensor, Tensor]:
+    """With no float constants, which `torch.compile(dynamic=True)` fails on in a backward pass."""
+    if activation == "silu":
+        sigmoid = torch.sigmoid(gate)
+        return sigmoid + sigmoid * (1 - sigmoid) * gate, gate * sigmoid
+    slope = torch.ops.aten.gelu_backward(torch.ones_like(gate), gate, approximate="tanh")
+    return slope, torch.nn.functional.gelu(gate, approximate="tanh")
 
 
 class _GatedActivation(torch.autograd.Function):
@@ -32,11 +38,8 @@ class _GatedActivation(torch.autograd.Function):
         first, second = ctx.saved_tensors
         halves = first.tensor_split(2, -1) if second is None else (first, second)
         gate, up, gradient = (tensor.float() for tensor in (*halves, gradient))
-        linear, cubic = _COEFFICIENTS[ctx.activation]
-        curved = cubic * gate * gate if cubic else 0.0
-        sigmoid = torch.sigmoid(gate * (linear + curved))
-        slope = sigmoid + sigmoid * (1 - sigmoid) * gate * (linear + 3 * curved)
-        both = [(gradient * each).to(first.dtype) for each in (slope * up, gate * sigmoid)]
+        slope, activated = _slope_and_value(ctx.activation, gate)
+        both = [(gradient * each).to(first.dtype) for each in (slope * up, activated)]
         return (None, torch.cat(both, -1), None) if second is None else (None, *both)
 
 

@@ -149,7 +149,7 @@ PRODUCTS = [
     bad_value("float weight, so scale would be ignored", jq.linear, X, X, scale=1.0),
     bad_type("x is Quantized but w is not", jq.linear, A, X),
     bad_type("w must be float32, .* got int8", jq.linear, X, B.values),
-    bad_type("linear.*'scheme'", jq.linear, X, B, scheme="fp8"),
+    bad_type("linear.*'schema'", jq.linear, X, B, schema="fp8"),
     bad_value("w has a zero point", jq.pack, SHIFTED),
     bad_value(r"w must be \[N, K\] or a stack", jq.pack, VECTOR),
     bad_type("made by jaxquant.pack", jq.Packed),

@@ -306,9 +306,17 @@ def test_torch_saves_codes_and_compiles(on):
     def layers(x, w):
         return jq.linear(x, w[0], **both("int8")) + of_experts(x, w)
 
+    def gated_layers(x, w):
+        halves = [jq.gated_linear(x, w[i], activation="gelu_tanh", **both("fp8")) for i in (0, 1)]
+        return torch.cat(halves, -1)
+
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         expected = gradients(on, layers, [x, w], dy)
     assert torch.bfloat16 not in {tensor.dtype for tensor in saved}
-    compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
-    for got, wanted in zip(gradients(on, compiled, [x, w], dy), expected, strict=True):
+    compile = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    for got, wanted in zip(gradients(on, compile(layers), [x, w], dy), expected, strict=True):
         assert_same_bits(got, wanted)
+    both_ways = (
+        gradients(on, f, [x, w], dy) for f in (compile(gated_layers, dynamic=True), gated_layers)
+    )
+    assert max(map(relative_error, *both_ways)) < 0.01

@@ -97,7 +97,8 @@ def transformed(inputs):
 
     batch = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), inputs)
     gradients = jax.grad(loss, (0, 1, 2))(inputs["x"], inputs["kernel"], inputs["norm"])
-    return [*jax.vmap(lambda inputs: model.run(**inputs))(batch), *gradients]
+    trained = jax.grad(model.train)(inputs["kernel"], inputs["stack"])
+    return [*jax.vmap(lambda inputs: model.run(**inputs))(batch), *gradients, trained]
 
 
 @pytest.mark.parametrize("platform", [None, "tpu"])

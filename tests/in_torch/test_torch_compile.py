@@ -188,6 +188,7 @@ def test_opcheck_on_every_operator(on, monkeypatch):
     inputs = on.put(model.inputs())
     with Record():
         model.run(**inputs)
+        model.train(inputs["kernel"].clone().requires_grad_(), inputs["stack"]).backward()
     calls[OPERATORS["transpose"]] = (inputs["stack"].values[0],)  # only kernels transpose
 
     allclose = torch.allclose  # which opcheck calls, and which cannot take fp8

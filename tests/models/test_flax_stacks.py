@@ -1,5 +1,7 @@
 """Layers that `nnx.vmap` has stacked along another axis than the first."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -58,11 +60,11 @@ def test_the_other_layers_tell_that_a_stack_is_in_front():
     assert relative_error(run(layers, 0), expected) < 0.05
 
 
-@pytest.mark.filterwarnings("ignore:quantize_model has only")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_bias_tells_where_the_kernel_cannot(axis):
     layers = stack(lambda options: nnx.Linear(4, 8, **options), 4, axis)
-    assert bool(quantize_model(layers, "int8").left) == (axis == 1)
+    with pytest.warns(UserWarning, match="With example=") if axis else contextlib.nullcontext():
+        assert bool(quantize_model(layers, "int8").left) == (axis == 1)
 
 
 def test_a_stack_that_no_shape_tells_about_is_taken_to_be_in_front_with_a_warning():

@@ -53,6 +53,21 @@ def test_a_scanned_linen_transformer_reads_its_weights_in_place(on, axis):
     assert [each for each in made if np.prod(each.shape) in sizes] == []
 
 
+@pytest.mark.parametrize(("axis", "scheme"), [(0, "fp8-block"), (1, "int8")])
+def test_a_scanned_linen_transformer_trains(on, axis, scheme):
+    model = linen_transformer(axis)
+    params, x = on.put((random_like(jax.eval_shape(model.init, jax.random.key(0), X, None)), X))
+
+    def loss(params):
+        return jnp.square(model.apply(params, x, None)[0]).mean()
+
+    def kernels(loss):
+        pairs = jax.tree.leaves_with_path(jax.jit(jax.grad(loss))(params))
+        return [gradient for path, gradient in pairs if path[-1].key == "kernel"]
+
+    assert_close(kernels(jq.quantize_fn(loss, scheme, backward=scheme)), kernels(loss), "fp8")
+
+
 def test_an_equinox_model_makes_one_product_for_a_batch_and_trains_its_floats(on):
     eqx = pytest.importorskip("equinox")
 
@@ -80,6 +95,8 @@ def test_an_equinox_model_makes_one_product_for_a_batch_and_trains_its_floats(on
     got = eqx.filter_jit(eqx.filter_grad(in_8_bits))(qmodel, x)
     exact = eqx.filter_jit(eqx.filter_grad(loss(Model.__call__)))(model, x)
     assert_close(*([layer.bias for layer in each.mlp.layers] for each in (got, exact)))
+    in_training = loss(jq.quantize_fn(Model.__call__, "int8", backward="int8"))
+    assert_close(eqx.filter_jit(eqx.filter_grad(in_training))(model, x), exact, "fp8")
     trained = eqx.apply_updates(qmodel, jax.tree.map(jnp.negative, got))
     assert in_8_bits(trained, x) < compiled(x)
     for new, old in zip(trained.mlp.layers, qmodel.mlp.layers, strict=True):

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
+
+import jaxquant as jq
 
 from support import hlo, tunix
 from support.checks import relative_error
@@ -134,3 +137,19 @@ def test_a_rollout_model_is_refreshed_from_its_trainer():
     requantize(rollout, trainer)
     with jax.no_tracing(True):
         np.testing.assert_array_equal(logits_of(rollout), logits_of(fresh))
+
+
+@pytest.mark.parametrize("name", ["qwen3_30b_a3b", "gemma4_26b_a4b"])
+def test_a_model_with_experts_trains_with_the_bits_of_its_rollout(name):
+    graph, state = nnx.split(tiny(name))
+
+    def loss(state):
+        return jax.nn.logsumexp(nnx.merge(graph, state)(*EXAMPLE)[0], -1).mean()
+
+    trainer = jq.quantize_fn(loss, "int8", backward="int8")
+    compiled = jax.jit(jax.value_and_grad(trainer)).lower(state).compile()
+    (value, got), exact = compiled(state), jax.jit(jax.grad(loss))(state)
+    rollout = jax.jit(jq.quantize_fn(loss))(jq.quantize_params(loss, state, scheme="int8")[0])
+    np.testing.assert_allclose(value, rollout, 1e-6)
+    assert relative_error(*(np.asarray(ravel_pytree(each)[0]) for each in (got, exact))) < 0.15
+    assert name.startswith("qwen") or "segmented_matmul" in hlo.kernels(compiled)

@@ -18,9 +18,7 @@ def every_operation(**inputs):
     model.run(**inputs)
     codes = inputs["stack"].values[0]
     jq.dequantize(jq.Quantized(codes.T, 1.0, zero_point=1))
-    x, w = (inputs["kernel"][:rows].clone().requires_grad_() for rows in (200, 80))
-    options = {"scheme": "int8", "backward": "int8"}
-    jq.ragged_linear(x, w.view(2, 40, -1), codes[0, :2].abs(), **options).sum().backward()
+    model.train(inputs["kernel"].requires_grad_(), inputs["stack"]).backward()
 
 
 def halve(tensor, axis):

@@ -40,3 +40,9 @@ def run(x, norm, kernel, stack, limit, index):
         jq.ragged_linear(gated, stack, sizes),
         jq.moe(hidden[:, :136], stack, down, ids, x[:, :2], first_expert=index, amax_limit=limit),
     ]
+
+
+def train(kernel, stack):
+    """A loss, whose gradient in `kernel` runs the operations that only training has."""
+    x, experts, sizes = kernel[:200], kernel[:80].reshape(2, 40, -1), abs(stack.values[0, 0, :2])
+    return jq.ragged_linear(x, experts, sizes, scheme="int8", backward="int8").sum()

@@ -17,8 +17,6 @@ from jaxquant._jax.rules.quantize import silu
 from jaxquant._ops.gated import (
     GATED_ACTIVATION,
     GATED_MATMUL,
-    GELU_CUBIC,
-    GELU_LINEAR,
     UP_NAMES,
     ActivationOptions,
     GatedOptions,
@@ -27,6 +25,10 @@ from jaxquant._ops.matmul import MatmulOptions, run_matmul
 from jaxquant._ops.operation import Operation, Spec
 
 _F32 = np.float32
+
+# GELU's tanh form is `gate * sigmoid(gate * (_GELU_LINEAR + _GELU_CUBIC * gate**2))`.
+_GELU_LINEAR = 1.5957691216057308
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def _activation_axes(call: Call, inputs: Specs, results: list[Spec]) -> LogicalAxes:
@@ -58,13 +60,13 @@ def _gelu_table(dtype: Any) -> np.ndarray:
     """Of every 16-bit gate, as for SiLU."""
     with np.errstate(all="ignore"):
         gates = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float64)
-        gelu: np.ndarray = gates / (1 + np.exp(-gates * (GELU_LINEAR + GELU_CUBIC * gates**2)))
+        gelu: np.ndarray = gates / (1 + np.exp(-gates * (_GELU_LINEAR + _GELU_CUBIC * gates**2)))
         return gelu.astype(_F32).astype(dtype)
 
 
 def _gelu_tanh(gate: Array) -> Array:
     if gate.dtype == _F32:
-        return gate / (1 + jnp.exp(-gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)))
+        return gate / (1 + jnp.exp(-gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate)))
     bits = lax.bitcast_convert_type(gate, "uint16").astype("int32")
     return jnp.asarray(_gelu_table(gate.dtype))[bits].astype(_F32)
 
