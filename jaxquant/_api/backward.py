@@ -115,14 +115,11 @@ class Backward(NamedTuple):
         values = layout.as_rows(values, depth)[..., :depth]
         if has_blocks(self.scheme) and (dtype_name(values.dtype), group) == SCHEMES[self.scheme]:
             return Codes(values.mT, scale.mT)  # a square block is its own transpose's
-        scale, options = (
-            for_kernels(framework, scale, values.shape, group),
-            DequantizeOptions("float32", *group),
-        )
+        scale = for_kernels(framework, scale, values.shape, group)
+        options = DequantizeOptions("float32", *group)
         (floats,) = framework.run(DEQUANTIZE, options, values=values, scale=scale)
-        return quantize_both_ways(framework, floats, NOT_WANTED, backward_side(self.scheme, True))[
-            1
-        ]
+        side = backward_side(self.scheme, of_weight=True)
+        return quantize_both_ways(framework, floats, NOT_WANTED, side)[1]
 
     def _multiply(self, a: Codes, b: Codes, dtype: str, sizes: Array | None) -> Array:
         framework = self.framework

@@ -93,9 +93,8 @@ class Layer(NamedTuple):
 
     def rounded(self, x: Any, weight: Any, fixed: Any, dtype: str) -> Array:
         if not isinstance(x, Quantized):
-            x = operands.quantize_for(x, operands.as_weight("w", weight), fixed["keywords"]).run()[
-                0
-            ]
+            step = operands.quantize_for(x, operands.as_weight("w", weight), fixed["keywords"])
+            x = step.run()[0]
         return dequantize(x, dtype)
 
     def forward(

@@ -42,6 +42,8 @@ _QUANTIZER_WORDS = {
 }
 _OVERHEADS = {
     "eager": "an eager torch `scaled_matmul`",
+    "layer": "an eager torch `QuantizedLinear`",
+    "llama": "one token through eight of transformers' Llama blocks, eagerly",
     "unrolled": "a layer of the chain, unrolled",
     "scan": "a layer of the chain, as a `scan` with `index`",
     "compile": "tracing and compiling a layer of the chain",

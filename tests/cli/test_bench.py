@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxquant._cli.benchmark import clock, command, record, reference, report
-from jaxquant._cli.benchmark.cases import COPY, Case, Contestant, Problem, Setting
+from jaxquant._cli.benchmark.cases import COPY, Case, Contestant, Problem, Setting, WrongResult
 from jaxquant._cli.benchmark.clock import Activity, Batch, Timing, TraceError, Tracer
 from jaxquant._cli.benchmark.jax_batches import one_after_another
 from jaxquant._cli.benchmark.operands import Floats
@@ -203,3 +203,23 @@ def test_one_run_has_every_gpu_suite_with_the_wall_clock_first(monkeypatch):
         "matmul",
         "linear",
     ]
+
+
+def test_the_eager_cases_run_and_see_a_wrong_model(monkeypatch):
+    pytest.importorskip("transformers")
+    from jaxquant._cli.benchmark import eager_cases
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        product, *models = eager_cases.cases(gpu=False)
+        for case in (product, *models):
+            assert case.ours.prepare().run() == []
+    assert [case.variant for case in models] == ["fp8 layer", "fp8 llama"]
+
+    def spoil(model, scheme):
+        for parameter in model.parameters():
+            parameter.zero_()
+
+    monkeypatch.setattr("jaxquant.torch.quantize_model", spoil)
+    for case in models:
+        with pytest.raises(WrongResult):
+            case.ours.prepare()

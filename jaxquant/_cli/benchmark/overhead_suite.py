@@ -15,17 +15,15 @@ from jaxquant._basics.types import Array, Shape
 from jaxquant._cli.benchmark import reference
 from jaxquant._cli.benchmark.cases import DTYPES, OURS, Case, Setting, Stopwatch
 from jaxquant._cli.benchmark.clock import Batch
+from jaxquant._cli.benchmark.linear_suite import BFLOAT16
 from jaxquant._cli.benchmark.operands import Codes, Floats, Operand
-from jaxquant._cli.benchmark.products import LOSSY
 from jaxquant._cli.benchmark.results import check_within
 
-BFLOAT16, NUMPY, SCALED_MM = "bfloat16", "jax.numpy", "_scaled_mm"
+NUMPY = "jax.numpy"
 
 # Each fp8 layer adds 3 %, so that 100 of them stray by 30 %. Unrelated rows differ by 140 %.
 _CHAIN_TOLERANCE = 0.5
 _CHAINS_PER_BATCH = 4
-_EAGER_CALLS = 500
-_EAGER_SHAPE = (16, 512, 512)  # the device is done with it before the host has made the next call
 
 Layer = Callable[[Array, Any], Array]
 
@@ -95,47 +93,6 @@ def _compile_batch(layer: Layer, x: Floats, weight: Operand, layers: int) -> Bat
     return Batch(run, layers)
 
 
-def _eager_batch(function: Layer, gpu: bool) -> Batch:
-    import torch
-
-    from jaxquant._cli.benchmark import torch_exchange
-
-    m, n, k = _EAGER_SHAPE
-    operands = [Codes(shape, "fp8", jq.PER_TENSOR).make(_seeds()) for shape in ((m, k), (n, k))]
-    a, b = map(jq.to_torch, operands)
-    call = function(a, b)
-    check_within(reference.product_error(torch_exchange.to_jax(call()), *operands), LOSSY)
-    calls = _EAGER_CALLS if gpu else 2
-
-    def run(_kept_alive: Any = operands) -> Any:
-        for _ in range(calls):
-            call()
-        if gpu:
-            torch.cuda.synchronize()
-        return []
-
-    return Batch(run, calls)
-
-
-def _eager_case(setting: Setting) -> Case:
-    import torch
-
-    from jaxquant._torch import private
-
-    def ours(a: jq.Quantized, b: jq.Quantized) -> Any:
-        return functools.partial(jq.scaled_matmul, a, b)
-
-    def theirs(a: jq.Quantized, b: jq.Quantized) -> Any:
-        operands = a.values, b.values.T, a.scale, b.scale
-        return functools.partial(private.scaled_mm, *operands, out_dtype=torch.bfloat16)
-
-    first, peer = (
-        Stopwatch(name, functools.partial(_eager_batch, function, setting.gpu))
-        for name, function in ((OURS, ours), (SCALED_MM, theirs))
-    )
-    return Case("overhead", _EAGER_SHAPE, "fp8 eager", first, (peer,))
-
-
 def cases(setting: Setting) -> Iterator[Case]:
     shape: Shape = (16, 4096, 4096) if setting.gpu else (16, 256, 256)
     layers = 100 if setting.gpu else 4
@@ -148,7 +105,9 @@ def cases(setting: Setting) -> Iterator[Case]:
         return Stopwatch(name, lambda: _compile_batch(layer, x, weight, layers), rounds=3)
 
     if setting.torch:
-        yield _eager_case(setting)
+        from jaxquant._cli.benchmark import eager_cases
+
+        yield from eager_cases.cases(setting.gpu)
     codes = {dtype: Codes(shape[1:], dtype, jq.PER_ROW, spread) for dtype in DTYPES}
     for form, ours, theirs in (
         ("unrolled", functools.partial(_unrolled, jq.linear), _unrolled),
