@@ -5,6 +5,7 @@
 
 #include "core/params/quantize.h"
 #include "cuda/chunk.cuh"
+#include "cuda/quantize/soft_fp8.cuh"
 
 namespace jq::cuda {
 
@@ -55,8 +56,12 @@ class CarefulDivider {
 
 struct Fp8 {
   __device__ static uint32_t pack(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 890
     const uint32_t low = __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3);
     return low | uint32_t{__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)} << 16;
+#else
+    return soft_fp8(a) | soft_fp8(b) << 8 | soft_fp8(c) << 16 | soft_fp8(d) << 24;
+#endif
   }
 };
 
