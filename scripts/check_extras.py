@@ -18,10 +18,10 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 JOBS = {path.stem.removeprefix("use_"): path for path in ROOT.glob("tests/extras/use_*.py")}
 
 
-def lower_bounds() -> dict[str, str]:
-    """For each package that users get, the requirement of its oldest declared version."""
-    extras = (line for name in JOBS for line in PROJECT["optional-dependencies"][name])
-    bounds = re.findall(r"(?m)^(\S+)>=([\d.]+)", "\n".join([*PROJECT["dependencies"], *extras]))
+def lower_bounds(*extras: str) -> dict[str, str]:
+    """For each package that jaxquant or these extras name, the pin of its oldest version."""
+    lines = (line for name in extras for line in PROJECT["optional-dependencies"][name])
+    bounds = re.findall(r"(?m)^(\S+)>=([\d.]+)", "\n".join([*PROJECT["dependencies"], *lines]))
     return {package: f"{package}=={version}" for package, version in bounds}
 
 
@@ -39,7 +39,7 @@ def check(wheel: Path, extra: str, pins: list[str], folder: Path) -> None:
     run(python, JOBS[extra])
     installed = subprocess.check_output([python, "-m", "pip", "freeze"], text=True).split()
     names = {line: line.partition("==")[0].lower().replace("-", "_") for line in installed}
-    declared = (line for line, name in names.items() if name in lower_bounds())
+    declared = (line for line, name in names.items() if name in lower_bounds(*JOBS))
     print(f"{extra} works with", *declared, flush=True)
 
 
@@ -51,10 +51,11 @@ def main() -> None:
     parser.add_argument("--torch", metavar="VERSION", help="take this torch in either case")
     arguments = parser.parse_args()
 
-    pins = lower_bounds() if arguments.lowest else {}
-    if arguments.torch:
-        pins["torch"] = f"torch=={arguments.torch}"
     for extra in arguments.extras:
+        # An extra's own bounds only: transformers needs newer packages than `models` alone does.
+        pins = lower_bounds(extra) if arguments.lowest else {}
+        if arguments.torch:
+            pins["torch"] = f"torch=={arguments.torch}"
         with tempfile.TemporaryDirectory() as folder:
             check(arguments.wheel.resolve(), extra, list(pins.values()), Path(folder))
 
