@@ -11,7 +11,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MKL_NUM_THREADS", "1")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 
 import hypothesis
 import jax
