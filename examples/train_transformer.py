@@ -100,12 +100,12 @@ def main():
 
     losses = {"float": train(float_loss, batches)}
     exact = losses["float"][-LAST:].mean()
-    print(f"{'float':10} {exact:.4f}")
+    print(f"{'float':10} {exact:.6f}")
     for scheme in SCHEMES:
         loss = jq.quantize_fn(float_loss, scheme, backward=scheme, skip=arguments.skip)
         losses[scheme] = train(loss, batches)
         found = losses[scheme][-LAST:].mean()
-        print(f"{scheme:10} {found:.4f} {found / exact - 1:+.2%}")
+        print(f"{scheme:10} {found:.6f} {found / exact - 1:+.2%}")
     if arguments.plot:
         plot(losses, arguments.plot)
 

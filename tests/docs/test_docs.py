@@ -200,8 +200,7 @@ def check_train_transformer(lines):
     exact = losses.pop("float")
     assert exact < 3.3  # chance is 5.5
     assert len(losses) == 3
-    assert all(abs(loss / exact - 1) < 0.01 for loss in losses.values())
-    assert set(losses.values()) != {exact}  # one may agree in all four printed decimals
+    assert all(0 < abs(loss / exact - 1) < 0.01 for loss in losses.values())
 
 
 ARGUMENTS = {"train_transformer": ["--steps", "70"]}
