@@ -1,5 +1,5 @@
 // From float to E4M3, for Ampere, which has no instruction for it. The toolkit's fallback goes
-// through double precision and branches, and takes ten times as long to compile.
+// through double precision and branches, and is several times slower to compile.
 #pragma once
 
 #include <bit>

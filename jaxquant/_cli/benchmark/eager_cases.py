@@ -15,6 +15,7 @@ from jaxquant._cli.benchmark import reference, torch_exchange
 from jaxquant._cli.benchmark.cases import OURS, Case, Stopwatch
 from jaxquant._cli.benchmark.clock import Batch
 from jaxquant._cli.benchmark.linear_suite import BFLOAT16
+from jaxquant._cli.benchmark.matmul_suite import SCALED_MM
 from jaxquant._cli.benchmark.operands import Codes
 from jaxquant._cli.benchmark.products import LOSSY
 from jaxquant._cli.benchmark.results import check_within
@@ -22,7 +23,7 @@ from jaxquant._torch import private
 
 _SHAPE = (16, 512, 512)  # the device is done with it before the host has made the next call
 _CALLS, _MODEL_CALLS = 500, 20
-_MODEL_TOLERANCE = 0.5  # eight fp8 blocks stray by far less, and unrelated rows by 140 %
+_MODEL_TOLERANCE = 0.5  # fp8's error grows with each block; unrelated rows differ by 140 %
 
 # Gives a float model, and its call.
 Build = Callable[[], tuple[torch.nn.Module, Callable[[], torch.Tensor]]]
@@ -58,7 +59,7 @@ def _product_case(gpu: bool) -> Case:
         check_within(reference.product_error(torch_exchange.to_jax(call()), *operands), LOSSY)
         return _repeated(call, _CALLS, gpu)
 
-    peer = Stopwatch("_scaled_mm", lambda: batch(False))
+    peer = Stopwatch(SCALED_MM, lambda: batch(False))
     return Case("overhead", _SHAPE, "fp8 eager", Stopwatch(OURS, lambda: batch(True)), (peer,))
 
 
