@@ -15,13 +15,15 @@ constexpr float kTensorLine = 0.632;     // for each line along the width, in ea
 constexpr float kSharedLine = 0.218;     // for each line written to or read from shared memory
 constexpr float kL2Line = 0.123;         // for each line from L2, when the whole chip is reading
 constexpr float kFactorLine = 0.228;     // more in `kTensorLine` for swap-AB's block scales
+constexpr float kLoneLine = 0.7;         // for each line past 64 that a lone warpgroup promotes
 constexpr float kPairing = 19.1;         // for each step in which two blocks wait for each other
 constexpr float kLatency = 222;          // for each step, shared among the stages
 constexpr float kCrowding = 2.99;        // a factor for two blocks on one multiprocessor
 constexpr float kStagedOutput = 0.0492;  // for each output of a tile that another follows
 constexpr float kLastOutput = 0.0922;    // for each of the last tile, when the whole chip stores
-constexpr float kExchange = 68, kExchangedSum = 0.242;  // in split-K
-constexpr float kMemoryFactor = 1.06;                   // on the peak rate
+constexpr float kExchange = 68, kExchangedSum = 0.33;  // in split-K
+constexpr float kMemoryFactor = 1.06;                  // on the peak rate
+constexpr float kReread = 0.5;  // more of the weight, if blocks read it without sharing
 
 // More rows leave no room for the sums of a split beside a float32 output.
 constexpr int kMostSplitRows = 192;
@@ -91,12 +93,15 @@ float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& devi
   float step = width_lines * (kTensorLine + (block_scaled && plan.swap ? kFactorLine : 0)) +
                kSharedLine * (width_lines + pieces * shape.height() + rows + plan.n) +
                kL2Line * busy_share * (rows / plan.share_a + plan.n / plan.share_b);
+  // With no other warpgroup, the tensor cores wait for the promotion.
+  if (promotes && shape.height() == 64) step += kLoneLine * std::max(0, shape.width() - 64);
   if (running > room) step *= kCrowding;
   step += kLatency / stages + (plan.share_a * plan.share_b > 1 ? kPairing : 0);
 
   const float compute = waves * steps * step + (waves - 1) * kStagedOutput * plan.m * plan.n;
-  const float memory =
-      (p.m + matrices * p.parts * p.n) * p.k / (kMemoryFactor * device.memory_rate);
+  const bool rereads = p.kind == ProductKind::kDense && down > plan.share_b;
+  const float memory = (p.m + (matrices + rereads * kReread) * p.parts * p.n) * p.k /
+                       (kMemoryFactor * device.memory_rate);
   const float exchange =
       plan.split > 1 ? kExchange + kExchangedSum * outputs * (plan.split - 1) / plan.split : 0;
   // Computing and reading overlap, but not wholly when they take about as long.
