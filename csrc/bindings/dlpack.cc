@@ -99,7 +99,7 @@ Status Bridge::run_on_gpu([[maybe_unused]] const Operation& operation,
     if (api_->current_work_stream(kDLCUDA, device.device_id, &stream)) throw nb::python_error();
     cuda::DeviceScope scope;
     JQ_TRY(scope.enter(device.device_id));
-    const cuda::CudaBackend backend(static_cast<cuda::Stream>(stream), /*releases_early=*/true);
+    const cuda::CudaBackend backend(static_cast<cuda::Stream>(stream), cuda::Release::kAfterWait);
     return jq::run(operation, call, backend);
   }
 #endif

@@ -29,7 +29,7 @@ const ffi::Ffi* bind_cpu(Handle handle) {
 template <class Handle>
 const ffi::Ffi* bind_cuda(Handle handle) {
   const auto run = [handle](cuda::Stream stream, auto... call) {
-    return to_error(handle(cuda::CudaBackend(stream, /*releases_early=*/false), call...));
+    return to_error(handle(cuda::CudaBackend(stream, cuda::Release::kAtEnd), call...));
   };
   auto with_stream = ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cuda::Stream>>();
   auto binding = std::move(with_stream).RemainingArgs().RemainingRets().Attrs();

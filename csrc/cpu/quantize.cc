@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/params/slices.h"
 #include "cpu/backend.h"
 #include "cpu/row_reader.h"
 #include "cpu/scratch.h"
@@ -172,7 +173,17 @@ class Quantizer {
 template <>
 Status CpuBackend::run(const QuantizeParams& params) const {
   JQ_TRY(check_level());
-  Quantizer(params, threading_).run();
+  // `RowReader` transposes one matrix at a time.
+  QuantizeParams p = params;
+  const int64_t matrices = p.transposed && p.rows ? p.rows / p.grouping.matrix_rows : 1;
+  p.rows /= matrices;
+  p.grouping.count /= matrices;
+  for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+    Quantizer(p, threading_).run();
+    advance(p.x.data, p.columns * p.x.stride * size_of(p.x.dtype));
+    advance(p.codes.data, p.rows * p.codes.stride);
+    p.scale += p.grouping.count;
+  }
   return {};
 }
 

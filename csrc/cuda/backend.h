@@ -6,6 +6,7 @@
 
 #include "core/params/experts.h"
 #include "core/status.h"
+#include "cuda/release.h"
 
 struct CUstream_st;
 
@@ -16,14 +17,11 @@ using Stream = CUstream_st*;
 // Launches on the current device. No call allocates or synchronises, so all can be captured.
 class CudaBackend {
  public:
-  // With `releases_early`, an operation's last kernel lets the stream's next kernel start while it
-  // still runs. That is safe only if the next one reads nothing before it has waited. XLA's fusions
-  // use read-only loads, which a compiler may move above their wait.
-  CudaBackend(Stream stream, bool releases_early)
-      : stream_(stream), releases_early_(releases_early) {}
+  // `release` is that of an operation's last kernel.
+  CudaBackend(Stream stream, Release release) : stream_(stream), release_(release) {}
 
   // For the steps of an operation that another of its steps follows.
-  CudaBackend before_our_kernel() const { return {stream_, true}; }
+  CudaBackend before_our_kernel() const { return {stream_, Release::kAfterWait}; }
 
   // The file of each operation's kernel defines this for its parameters.
   template <class Params>
@@ -38,7 +36,7 @@ class CudaBackend {
 
  private:
   Stream stream_;
-  bool releases_early_;
+  Release release_;
 };
 
 // The launches so far that release the next kernel at their end, and early. For tests.

@@ -61,7 +61,7 @@ Status check(cudaError_t error) {
   return failed(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
-Status make_queue(cudaStream_t stream, Queue& queue, bool releases_early) {
+Status make_queue(cudaStream_t stream, Queue& queue, Release release) {
   static std::mutex mutex;
   static std::map<int, Device> devices;
 
@@ -73,7 +73,7 @@ Status make_queue(cudaStream_t stream, Queue& queue, bool releases_early) {
     JQ_TRY(query(ordinal, device));
     devices[ordinal] = device;
   }
-  queue = {devices[ordinal], stream, releases_early};
+  queue = {devices[ordinal], stream, release};
   return {};
 }
 

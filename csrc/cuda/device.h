@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "core/status.h"
+#include "cuda/release.h"
 
 namespace jq::cuda {
 
@@ -26,15 +27,15 @@ struct Device {
 struct Queue {
   Device device;
   cudaStream_t stream;
-  bool releases_early = false;  // see `CudaBackend`; each kernel passes it to `begin_kernel`
+  Release release = Release::kAtEnd;  // each kernel passes it to `begin_kernel`
 
   // For a kernel that is not the last of its operation.
-  Queue before_our_kernel() const { return {device, stream, true}; }
+  Queue before_our_kernel() const { return {device, stream, Release::kAfterWait}; }
 };
 
 Status check(cudaError_t error);
 
 // The queue for `stream` on the current device.
-Status make_queue(cudaStream_t stream, Queue& queue, bool releases_early = false);
+Status make_queue(cudaStream_t stream, Queue& queue, Release release = Release::kAtEnd);
 
 }  // namespace jq::cuda

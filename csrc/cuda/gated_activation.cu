@@ -11,8 +11,8 @@ constexpr int kThreads = 128;  // each takes one chunk of the block's row
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     gated_activation_kernel(const GatedActivationParams p, const unsigned blocks_across,
-                            const bool releases_early) {
-  begin_kernel(releases_early);
+                            const Release release) {
+  begin_kernel(release);
   const int64_t row = blockIdx.x / blocks_across;
   const int column = (blockIdx.x % blocks_across * kThreads + threadIdx.x) * kChunk;
   const Window<false> window = {column, 0, int(p.columns)};
@@ -25,12 +25,12 @@ __global__ void __launch_bounds__(kThreads)
 template <>
 Status CudaBackend::run(const GatedActivationParams& p) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   const int64_t blocks_across = ceil_div<int64_t>(p.columns, kThreads * kChunk);
   const Grid grid = {p.rows * blocks_across, kThreads};
   return with_float_type(p.out.dtype, [&]<class T>(T) {
     return launch(gated_activation_kernel<T>, grid, queue, p, unsigned(blocks_across),
-                  queue.releases_early);
+                  queue.release);
   });
 }
 

@@ -1,6 +1,7 @@
 // Launches kernels so that, on Hopper, each may start while the one before it still runs
 // (programmatic dependent launch). A kernel therefore calls `begin_kernel` before it writes global
-// memory, or reads what the previous kernel may write. All earlier kernels have finished.
+// memory, or reads what the previous kernel may write. All earlier kernels have finished,
+// unless the previous one has `Release::kAtStart`.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -15,13 +16,22 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr int kDefaultSharedBytes = 48 * 1024 - kStaticSharedBytes;  // without asking
 
-// Waits for the previous kernel. With `Queue::releases_early` the next one may then start, and
-// otherwise only when this one ends.
-__device__ __forceinline__ void begin_kernel(bool releases_early) {
+__device__ __forceinline__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-  if (releases_early) cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+__device__ __forceinline__ void begin_kernel(Release release) {
+  if (release == Release::kAtStart) release_next_kernel();
+  wait_for_previous_kernel();
+  if (release == Release::kAfterWait) release_next_kernel();
 }
 
 struct Grid {
@@ -54,7 +64,7 @@ Status launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queu
                                      .numAttrs = !queue.device.hopper() ? 0u
                                                  : grid.cluster > 1     ? 2u
                                                                         : 1u};
-  launch_counts[queue.releases_early].fetch_add(1, std::memory_order_relaxed);
+  launch_counts[queue.release != Release::kAtEnd].fetch_add(1, std::memory_order_relaxed);
   return check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

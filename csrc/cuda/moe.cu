@@ -8,7 +8,11 @@
 //   down       a ragged product
 //   combine    adds each token's weighted rows, in the order of its slots
 //
+// A single token needs no gather: it is routed first, and quantised into each of its rows.
+//
 // The order of an expert's rows varies from run to run, but no row's result depends on its place.
+#include <algorithm>
+
 #include "cuda/backend.h"
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
@@ -28,6 +32,7 @@ template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     route(const __grid_constant__ MoeParams p, const Schedule gate_up, const Schedule down) {
   extern __shared__ int sizes[];
+  release_next_kernel();
   for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) sizes[expert] = 0;
   __syncthreads();
 
@@ -56,7 +61,23 @@ __global__ void __launch_bounds__(kThreads)
       });
   first.finish();
   second.finish();
-  begin_kernel(/*releases_early=*/true);
+  wait_for_previous_kernel();
+}
+
+// One warp, with a lane for each slot of a single token. Each slot is a tile of one row.
+__global__ void route_token(const __grid_constant__ MoeParams p, const Schedule gate_up,
+                            const Schedule down) {
+  begin_kernel(Release::kAfterWait);
+  const int slot = threadIdx.x, expert = slot < p.top_k ? p.expert_of(slot) : -1;
+  int row = 0, rows = 0;
+  for (int other = 0; other < p.top_k; ++other) {
+    const int theirs = __shfl_sync(kAllLanes, expert, other);
+    rows += theirs >= 0;
+    row += theirs >= 0 && (theirs < expert || (theirs == expert && other < slot));
+  }
+  if (slot < p.top_k) p.slot_rows[slot] = expert < 0 ? -1 : row;
+  if (expert >= 0) gate_up.bands[row] = down.bands[row] = {expert, row, row + 1, row};
+  if (slot == 0) *gate_up.count = *down.count = rows;
 }
 
 // A warp for each slot. It also turns the slot's rank into its row.
@@ -67,7 +88,7 @@ __global__ void __launch_bounds__(kGatherWarps* kWarpSize)
   const unsigned slot = blockIdx.x * kGatherWarps + threadIdx.y;
   const int lane = threadIdx.x, token = slot / p.top_k;
   const int expert = slot < to.m ? p.expert_of(slot) : -1;
-  begin_kernel(/*releases_early=*/true);
+  begin_kernel(Release::kAfterWait);
   if (expert < 0) return;
   const int row = p.group_starts[expert] + p.slot_rows[slot];
 
@@ -97,35 +118,34 @@ __global__ void __launch_bounds__(kGatherWarps* kWarpSize)
   p.slot_rows[slot] = row;
 }
 
-// A thread for each chunk of the result.
+// A thread for each chunk of the result. Only the terms come from the previous kernel.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kCombineThreads)
     combine(const __grid_constant__ MoeParams p, const unsigned blocks_across,
-            const bool releases_early) {
-  begin_kernel(releases_early);
+            const Release release) {
   const int64_t token = blockIdx.x / blocks_across;
   const int column = (blockIdx.x % blocks_across * kCombineThreads + threadIdx.x) * kChunk;
   const Window<kAligned> window = {column, 0, int(p.down.n)};
 
-  constexpr int kAtOnce = 4;
   Floats sum = {};
-  for (int first = 0; first < p.top_k; first += kAtOnce) {
+  for (int first = 0; first < p.top_k; first += kInFlight) {
     const int64_t slot = token * p.top_k + first;
-    int rows[kAtOnce];
-    Chunk<T> terms[kAtOnce] = {};
-    float weights[kAtOnce] = {};
+    int rows[kInFlight];
+    float weights[kInFlight] = {};
 #pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) rows[j] = first + j < p.top_k ? p.slot_rows[slot + j] : -1;
+    for (int j = 0; j < kInFlight; ++j) {
+      rows[j] = first + j < p.top_k ? p.slot_rows[slot + j] : -1;
+      if (first + j < p.top_k) weights[j] = load_float(p.expert_weights, slot + j);
+    }
+    begin_kernel(release);
+    Chunk<T> terms[kInFlight] = {};
 #pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) {
+    for (int j = 0; j < kInFlight; ++j) {
       if (rows[j] >= 0) terms[j] = window.load(p.down.out.row<T>(rows[j]));
     }
 #pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) {
-      if (rows[j] >= 0) weights[j] = load_float(p.expert_weights, slot + j);
-    }
-#pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) {
+    for (int j = 0; j < kInFlight; ++j) {
+      if (rows[j] < 0) continue;  // whose weight may be NaN
       const Floats term = widen(terms[j]);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) sum[i] = fmaf(weights[j], term[i], sum[i]);
@@ -143,16 +163,34 @@ Status run_combine(const MoeParams& p, const Queue& queue) {
   return with_float_type(p.down.out.dtype, [&]<class T>(T) {
     return launch(aligned ? combine<T, true> : combine<T, false>,
                   {p.tokens * blocks_across, kCombineThreads}, queue, p, unsigned(blocks_across),
-                  queue.releases_early);
+                  queue.release);
   });
 }
 
+QuantizeParams into_every_slot(const MoeParams& p) {
+  const MatmulParams& to = p.gate_up.gate;
+  QuantizeParams q = p.quantize_tokens;
+  q.rows = q.grouping.matrix_rows = q.grouping.groups_down = to.m;
+  q.grouping.count *= to.m;
+  q.x.stride = 0;
+  q.codes = to.a;
+  q.scale = const_cast<float*>(to.a_scale.data);
+  q.zero_point = const_cast<int32_t*>(to.a_zero_point.data);
+  return q;
+}
+
+// Writes the schedules, and the first product's `a`.
 Status sort_tokens(const MoeParams& p, const Schedule& gate_up, const Schedule& down,
-                   const Queue& queue) {
+                   const CudaBackend& steps, const Queue& queue) {
+  if (p.tokens == 1 && p.top_k <= std::min(kWarpSize, p.experts)) {
+    JQ_TRY(launch(route_token, {1, kWarpSize}, queue, p, gate_up, down));
+    return steps.run(into_every_slot(p));
+  }
   const int64_t slots = p.down.m, counter_bytes = int64_t{p.experts} * sizeof(int);
   JQ_REQUIRE(counter_bytes <= queue.device.shared_bytes, "there are too many experts for this GPU");
   const bool few = slots <= kFewThreads * kInFlight && p.experts <= 2 * kFewThreads;
   const Grid one_block = {1, unsigned(few ? kFewThreads : kManyThreads), int(counter_bytes)};
+  JQ_TRY(steps.run(p.quantize_tokens));
   JQ_TRY(
       launch(few ? route<kFewThreads> : route<kManyThreads>, one_block, queue, p, gate_up, down));
   return launch(gather, {ceil_div<int64_t>(slots, kGatherWarps), dim3(kWarpSize, kGatherWarps)},
@@ -172,11 +210,11 @@ Status run_layer(const MoeParams& p, const Dense& first_product, std::string_vie
   JQ_TRY(plan_product(down, forced_plan, queue.device, down_plan));
 
   const Queue inner = queue.before_our_kernel();
-  JQ_TRY(steps.run(p.quantize_tokens));
-  JQ_TRY(sort_tokens(p, gate_up.schedule, down.schedule, inner));
+  JQ_TRY(sort_tokens(p, gate_up.schedule, down.schedule, steps, inner));
   JQ_TRY(run_product(gate_up, gate_up_plan, inner));
   if (p.activate.rows > 0) JQ_TRY(steps.run(p.activate));
-  JQ_TRY(steps.run(p.quantize_hidden));
+  // The second product's weights and schedule are ready, so it may load beside the first.
+  JQ_TRY(CudaBackend(queue.stream, Release::kAtStart).run(p.quantize_hidden));
   JQ_TRY(run_product(down, down_plan, inner));
   return run_combine(p, queue);
 }
@@ -185,7 +223,7 @@ Status run_layer(const MoeParams& p, const Dense& first_product, std::string_vie
 
 Status CudaBackend::moe(const MoeParams& p, std::string_view plan) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   const auto& [gate, up, activation] = p.gate_up;
   return p.activate.rows > 0
              ? run_layer(p, PlainProduct{{gate}}, plan, before_our_kernel(), queue)

@@ -30,4 +30,12 @@ __device__ __forceinline__ Window<kAligned> patch_window(int row, int column, in
   return {column, 0, row < rows ? columns : 0};
 }
 
+template <class T>
+__device__ __forceinline__ Floats down_column(const Chunk<T> (&patch)[kChunk], int j) {
+  Floats values;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) values[i] = widen(patch[i])[j];
+  return values;
+}
+
 }  // namespace jq::cuda

@@ -16,7 +16,7 @@ constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     schedule_groups(const RaggedMatmulParams p, const Schedule schedule) {
-  begin_kernel(/*releases_early=*/true);
+  begin_kernel(Release::kAfterWait);
   const int rows = p.product.m, columns = p.product.n;
   ScheduleWriter<kThreads> writer(schedule);
   const int end = for_each_group<kThreads>(
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads)
 
 Status CudaBackend::ragged_matmul(const RaggedMatmulParams& p, std::string_view forced_plan) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   Ragged<PlainProduct> product = {{{p.product}}, p.experts, Schedule::in(p.schedule)};
   MatmulPlan plan;
   JQ_TRY(plan_product(product, forced_plan, queue.device, plan));

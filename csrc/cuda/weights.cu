@@ -10,8 +10,8 @@ namespace {
 constexpr int kRowsPerBlock = 4;  // a warp sums a row
 
 template <bool kAligned>
-__global__ void sum_rows_kernel(const SumRowsParams p, const bool releases_early) {
-  begin_kernel(releases_early);
+__global__ void sum_rows_kernel(const SumRowsParams p, const Release release) {
+  begin_kernel(release);
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= p.rows) return;
   const uint8_t* codes = p.codes.row<uint8_t>(row) + p.stack.read() * p.matrix_stride;
@@ -36,8 +36,8 @@ __global__ void sum_rows_kernel(const SumRowsParams p, const bool releases_early
 
 template <bool kAligned>
 __global__ void __launch_bounds__(kTileThreads)
-    transpose_kernel(const TransposeParams p, const bool releases_early) {
-  begin_kernel(releases_early);
+    transpose_kernel(const TransposeParams p, const Release release) {
+  begin_kernel(release);
   const Patch patch = patch_of_thread<true>();
   const unsigned tiles_across = ceil_div(int(p.columns), kTile);
   const int row = blockIdx.x / tiles_across * kTile + patch.row;
@@ -66,22 +66,22 @@ bool has_whole_chunks(const Matrix& matrix, int64_t columns) {
 template <>
 Status CudaBackend::run(const SumRowsParams& p) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   const Grid grid = {ceil_div<int64_t>(p.rows, kRowsPerBlock), dim3(kWarpSize, kRowsPerBlock)};
   const bool aligned = has_whole_chunks(p.codes, p.columns);
   return launch(aligned ? sum_rows_kernel<true> : sum_rows_kernel<false>, grid, queue, p,
-                queue.releases_early);
+                queue.release);
 }
 
 template <>
 Status CudaBackend::run(const TransposeParams& p) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   const Grid grid = {ceil_div<int64_t>(p.rows, kTile) * ceil_div<int64_t>(p.columns, kTile),
                      kTileThreads};
   const bool aligned = has_whole_chunks(p.codes, p.columns) && has_whole_chunks(p.out, p.rows);
   return launch(aligned ? transpose_kernel<true> : transpose_kernel<false>, grid, queue, p,
-                queue.releases_early);
+                queue.release);
 }
 
 }  // namespace jq::cuda

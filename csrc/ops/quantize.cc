@@ -1,6 +1,5 @@
 #include "core/params/quantize.h"
 
-#include "core/params/slices.h"
 #include "ops/operation.h"
 
 namespace jq {
@@ -10,10 +9,11 @@ namespace {
 constexpr std::string_view kProducerNames[] = {"plain", "silu_mul", "rms_norm", "add_rms_norm"};
 
 // The transposing kernels serve the weight schemes alone.
-Status check_transposed(const QuantizeParams& p) {
+Status check_transposed(const QuantizeParams& p, int64_t matrix_rows) {
   const Grouping& g = p.grouping;
+  JQ_REQUIRE(g.matrix_rows == matrix_rows, "each transposed matrix has scales of its own");
   const bool per_row = g.group_rows == 1 && g.groups_across == 1;
-  const bool blocks = g.group_rows == std::min<int64_t>(p.rows, kScaleBlock) &&
+  const bool blocks = g.group_rows == std::min<int64_t>(matrix_rows, kScaleBlock) &&
                       g.group_columns == std::min<int64_t>(p.columns, kScaleBlock);
   JQ_REQUIRE(p.measures() && !p.zero_point && (per_row || blocks),
              "a transposed quantisation is dynamic, symmetric, and per row or per block");
@@ -51,22 +51,7 @@ struct Quantize : Arguments {
     JQ_TRY(read_scales(p));
     if (!p.rows || !p.columns) p.rows = p.columns = 0;  // only the scales are left to do
     if (!p.grouping.count) return {};
-    return transposed && p.rows ? run_transposed(backend, p) : backend.run(p);
-  }
-
-  // The transposing kernels take one matrix at a time.
-  Status run_transposed(const auto& backend, QuantizeParams p) const {
-    const int64_t matrices = codes->matrices();
-    p.rows /= matrices;
-    JQ_REQUIRE(p.grouping.matrix_rows == p.rows, "each transposed matrix has scales of its own");
-    p.grouping.count /= matrices;
-    JQ_TRY(check_transposed(p));
-    for (int64_t matrix = 1; matrix < matrices; ++matrix) {
-      JQ_TRY(backend.before_our_kernel().run(p));
-      advance(p.x.data, p.columns * p.x.stride * size_of(p.x.dtype));
-      advance(p.codes.data, p.rows * p.codes.stride);
-      p.scale += p.grouping.count;
-    }
+    if (transposed && p.rows) JQ_TRY(check_transposed(p, codes->size_from_end(1)));
     return backend.run(p);
   }
 

@@ -51,6 +51,7 @@ def check_dense(on, x):
 def with_special_values(shape, dtype):
     x = data.floats(shape, dtype)
     x[0], x[:, 1], x[3, 130], x[140, 5], x[2] = 0, 0, np.nan, -np.inf, x[2] * 1e-20
+    x[141, 131] = 2.0**80  # too large for the short division
     return x
 
 
@@ -59,7 +60,7 @@ def with_special_values(shape, dtype):
     ("shape", "dtype"),
     [
         ((256, 384), "bfloat16"),
-        ((136, 264), "float32"),
+        ((144, 264), "float32"),
         ((131, 257), "float16"),
         ((3, 130, 136), "bfloat16"),
         ((1, 1), "float32"),

@@ -60,6 +60,20 @@ def test_ids_that_name_no_expert_add_nothing_and_repeats_count_twice(on, scheme)
     assert_same_bits(on.call(jq.moe, **nowhere), np.zeros_like(got))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("top_k", "d"), [(1, 32), (6, 137), (32, 1160), (33, 32)])
+def test_a_token_alone_has_the_bits_that_it_has_in_a_batch(on, top_k, d):
+    """A GPU routes it another way. Its ids may repeat, or name no expert."""
+    arguments = experts.layer("int8", 3, top_k, 33, d, 16)
+    arguments["expert_ids"][1, ::2], arguments["expert_ids"][1, 1::4] = 32, 33
+    arguments["expert_ids"][2] = -1
+    for symmetric in (True, False):
+        together = on.call(jq.moe, **arguments, symmetric=symmetric)
+        for i in range(3):
+            own = {name: arguments[name][[i]] for name in ("x", "expert_ids", "expert_weights")}
+            assert_same_bits(on.call(jq.moe, **arguments | own, symmetric=symmetric), together[[i]])
+
+
 def test_first_expert(on):
     arguments = experts.layer("int8", 9, 2, 3, 32, 16)
     ids = np.arange(18, dtype=np.int32).reshape(9, 2) % 7 - 2

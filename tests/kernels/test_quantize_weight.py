@@ -33,11 +33,12 @@ def test_both_orders_of_a_matrix(on, shape, dtype):
 
 @pytest.mark.sanitize
 @pytest.mark.only("torch", "cuda")
-@pytest.mark.parametrize("depth", [8, 520, 4096, 8200, 16384, 16392])
+@pytest.mark.parametrize("depth", [8, 520, 4096, 4104, 8200, 16384, 16392])
 def test_every_width_of_a_strip(on, depth):
-    matrix = data.floats((72, depth))
-    matrix[3, -1], matrix[70, 0], matrix[5] = np.nan, -np.inf, 0
-    check_schemes(on, np.ascontiguousarray(matrix.T), 0, matrix)
+    stack = data.floats((2, 136, depth))
+    stack[0, 3, -1], stack[1, 70, 0], stack[1, 5] = np.nan, -np.inf, 0
+    stack[0, 40] *= 2.0**80  # too large for the short division
+    check_schemes(on, np.ascontiguousarray(stack.mT), 1, stack, batch_axes=0)
 
 
 @pytest.mark.parametrize("axes", [0, -1, 1, (0, 1), (1, 2), (1, 0), [0, 2], (0, 1, 2)], ids=str)

@@ -51,7 +51,7 @@ struct QuantizeParams {
   Rule rule;
   int64_t rows, columns;  // of the codes
   Grouping grouping;
-  bool transposed;    // `x` is [columns, rows]
+  bool transposed;    // each matrix of `x` is [columns, grouping.matrix_rows]
   bool power_of_two;  // rounds a dynamic fp8 scale up
 
   Matrix x;

@@ -21,7 +21,7 @@ constexpr int kTilesBeforeSplit = 3 * kWarps;   // merging across a cluster cost
 template <class T, int kDim>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     decode_attention_kernel(const DecodeAttentionParams p, const int splits,
-                            const bool releases_early) {
+                            const Release release) {
   constexpr int kQuads = kDim / 4;
   static_assert(kQueries * kQuads <= kWarps * kWarpSize);
   __shared__ uint4 rotated[kQueries + 1][kDim / 8];  // the queries, and the new key
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
   T* keys = static_cast<T*>(p.keys) + int64_t(group) * p.capacity * kDim;
   T* values = static_cast<T*>(p.values) + int64_t(group) * p.capacity * kDim;
 
-  begin_kernel(releases_early);
+  begin_kernel(release);
   const int last = int(p.position.read());
 
   // In mma's terms, a lane has the keys of columns g, and the values of rows 2t and 2t + 1, for
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
 template <>
 Status CudaBackend::run(const DecodeAttentionParams& p) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   const int groups = p.batch * p.kv_heads, runs = ceil_div(p.heads / p.kv_heads, kQueries);
   const int64_t room = 2 * queue.device.multiprocessors / (int64_t(groups) * runs);
   const int wanted = ceil_div(p.window, kTile * kTilesBeforeSplit);
@@ -193,7 +193,7 @@ Status CudaBackend::run(const DecodeAttentionParams& p) const {
   const auto with_type = [&]<class T>(T) {
     const auto kernel =
         p.head_dim == 128 ? &decode_attention_kernel<T, 128> : &decode_attention_kernel<T, 64>;
-    return launch(kernel, grid, queue, p, splits, queue.releases_early);
+    return launch(kernel, grid, queue, p, splits, queue.release);
   };
   return p.dtype == DType::kFloat16 ? with_type(half{}) : with_type(bfloat16{});
 }

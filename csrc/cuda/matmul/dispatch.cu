@@ -16,7 +16,7 @@ constexpr int kRowsPerBlock = 4, kRowThreads = 64;
 // `schedule` is empty for a dense product.
 __global__ void align_operands(const MatmulParams p, const int experts, const Schedule schedule,
                                const int64_t a_rows, const int64_t b_rows) {
-  begin_kernel(/*releases_early=*/true);
+  begin_kernel(Release::kAfterWait);
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= a_rows + b_rows) return;
   const uint8_t* source = p.a.row<uint8_t>(row);
@@ -127,7 +127,7 @@ template Status run_product(Ragged<GatedProduct>, const MatmulPlan&, const Queue
 
 Status CudaBackend::matmul(const MatmulParams& params, std::string_view plan) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   if (!params.b_in_runs) return plan_and_run(PlainProduct{{params}}, plan, queue);
   const Segments all_of_k = {.all_steps = int(ceil_div<int64_t>(params.k, kTileDepth))};
   return plan_and_run(SegmentedProduct{{{params}}, 1, all_of_k}, plan, queue);
@@ -135,13 +135,13 @@ Status CudaBackend::matmul(const MatmulParams& params, std::string_view plan) co
 
 Status CudaBackend::segmented_matmul(const SegmentedMatmulParams& p, std::string_view plan) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   return plan_and_run(SegmentedProduct{{{p.product}}, p.experts, p.segments}, plan, queue);
 }
 
 Status CudaBackend::gated_matmul(const GatedMatmulParams& params, std::string_view plan) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   return plan_and_run(GatedProduct{{params.gate, params.up}, params.activation}, plan, queue);
 }
 

@@ -35,7 +35,7 @@ struct HopperArguments {
   SharedLayout shared;
   RowShares shares;
   int head_start;
-  bool releases_early;
+  Release release;
   Product product;
 };
 
@@ -75,14 +75,14 @@ class HopperBlock {
     const Loader<Tiling, Product> loader = {product_, scheduler_, pipeline_};
     if (warp_ < Tiling::kWarps) {
       if (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<kMultiplierRegisters>();
-      begin_kernel(arguments_.releases_early);
+      begin_kernel(arguments_.release);
       multiply();
     } else {
       if (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
       if (warp_ == kLoadingWarp) {
-        loader.load_operands(arguments_.maps, arguments_.head_start, arguments_.releases_early);
+        loader.load_operands(arguments_.maps, arguments_.head_start, arguments_.release);
       } else {
-        begin_kernel(arguments_.releases_early);
+        begin_kernel(arguments_.release);
         if (warp_ >= kFirstStoringWarp) {
           store();
         } else if constexpr (kBlockScaled) {
@@ -142,9 +142,9 @@ class HopperBlock {
   // The host launches blocks for the most tiles that a ragged product can have. A head start is
   // given only when the schedule is already written.
   __device__ __forceinline__ bool has_work() const {
-    if (!arguments_.head_start) begin_kernel(arguments_.releases_early);
+    if (!arguments_.head_start) begin_kernel(arguments_.release);
     if (scheduler_.has(scheduler_.first())) return true;
-    begin_kernel(arguments_.releases_early);
+    begin_kernel(arguments_.release);
     return false;
   }
 

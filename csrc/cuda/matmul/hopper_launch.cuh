@@ -44,7 +44,7 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
   const int rows = scheduler.loaded_rows();
   HopperArguments<Product> arguments = {.scheduler = scheduler,
                                         .shares = RowShares::make(rows, fitted.split),
-                                        .releases_early = queue.releases_early,
+                                        .release = queue.release,
                                         .product = product};
   JQ_TRY(map_activations(p, rows, arguments.maps.a));
   for (int part = 0; part < Product::kParts; ++part) {

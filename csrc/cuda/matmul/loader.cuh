@@ -37,11 +37,11 @@ struct Loader {
   Pipe& pipeline;
 
   // The weight's first `head_start` steps are loaded without waiting for the previous kernel.
-  __device__ void load_operands(const Maps& maps, int head_start, bool releases_early) const {
+  __device__ void load_operands(const Maps& maps, int head_start, Release release) const {
     if (!cute::elect_one_sync()) return;
     // With few rows this thread's instructions set the pace, so the usual case has its own loop.
-    if (scheduler.sharers() == 1) return load_tiles<false>(maps, head_start, releases_early);
-    load_tiles<true>(maps, head_start, releases_early);
+    if (scheduler.sharers() == 1) return load_tiles<false>(maps, head_start, release);
+    load_tiles<true>(maps, head_start, release);
     pipeline.wait_for_sharers();
   }
 
@@ -79,7 +79,7 @@ struct Loader {
  private:
   template <bool kPaired>
   __device__ __forceinline__ void load_tiles(const Maps& maps, int head_start,
-                                             bool releases_early) const {
+                                             Release release) const {
     using enum cute::TMA::CacheHintSm90;
     // With few rows, all the blocks that need a tile of the weight read it at about the same time.
     const bool few_rows = int(product.parts[0].m) <= 512 * product.experts;
@@ -90,7 +90,7 @@ struct Loader {
     // Keeps the compiler from putting these off until after the wait.
     asm volatile("" ::"r"(first), "r"(end), "r"(tile.rows.origin), "r"(tile.columns.origin));
 
-    if (!head_start) begin_kernel(releases_early);
+    if (!head_start) begin_kernel(release);
     const int layer = product.parts[0].stack.read();
     const auto load_weight = [&](const Pipe& at, int step) {
 #pragma unroll
@@ -112,7 +112,7 @@ struct Loader {
       Pipe ahead = pipeline;
 #pragma unroll 1
       for (int i = 0; i < head_start; ++i, ahead.advance()) load_weight(ahead, first + i);
-      begin_kernel(releases_early);
+      begin_kernel(release);
 #pragma unroll 1
       for (; step < first + head_start; ++step) finish_step(step);
     }

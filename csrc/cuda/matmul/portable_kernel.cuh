@@ -159,7 +159,7 @@ __device__ __forceinline__ Segment own_segment(const Product& product, int exper
 // A thread's mmas across a tile take the parts in turn, so that it has all of an output's.
 template <class Mma, int kSide, class Product>
 __global__ void __launch_bounds__(Shape<kSide>::kThreads)
-    portable_kernel(const Product product, const bool releases_early) {
+    portable_kernel(const Product product, const Release release) {
   constexpr int kParts = Product::kParts;
   const MatmulParams& p = product.parts[0];
   using S = Shape<kSide>;
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(Shape<kSide>::kThreads)
   constexpr bool kInt8 = std::is_same_v<Mma, Int8Mma>;
   extern __shared__ uint4 shared[];
   auto* stages = reinterpret_cast<typename S::Stage*>(shared);
-  begin_kernel(releases_early);
+  begin_kernel(release);
 
   const Schedule::Slot tile = own_tile<kSide>(product);
   if (!tile.end_row) return;
@@ -275,7 +275,7 @@ Status run(const Product& product, bool widen, const Queue& queue) {
   const int64_t tiles =
       most_tiles_down(product, kSide) * ceil_div<int64_t>(p.n, kSide / Product::kParts);
   return launch(kernel, {tiles, S::kThreads, S::kStages * sizeof(typename S::Stage)}, queue,
-                product, queue.releases_early);
+                product, queue.release);
 }
 
 }  // namespace portable

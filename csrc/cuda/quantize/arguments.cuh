@@ -9,7 +9,7 @@ struct RowArguments {
   QuantizeParams params;
   RowLayout layout;
   Pass pass;
-  bool releases_early;
+  Release release;
 
   __device__ const RowArguments& unpack(Producer) const { return *this; }
 };
@@ -18,7 +18,7 @@ struct RowArguments {
 // cost it a cache miss before its first load, so what the plain quantiser needs comes first.
 class CommonArguments {
  public:
-  CommonArguments(const QuantizeParams& p, const RowLayout& layout, Pass pass, bool releases_early)
+  CommonArguments(const QuantizeParams& p, const RowLayout& layout, Pass pass, Release release)
       : x_(p.x.data),
         codes_(p.codes.data),
         scale_(p.scale),
@@ -31,7 +31,7 @@ class CommonArguments {
         measures_(pass != Pass::kEncode),
         has_amax_limit_(p.amax_limit),
         power_of_two_(p.power_of_two),
-        releases_early_(releases_early),
+        release_(release),
         amax_limit_(p.amax_limit),
         second_(p.second.data),
         sum_(p.sum.data),
@@ -60,7 +60,7 @@ class CommonArguments {
     p.sum = {sum_, sum_stride_};
     p.scale = scale_;
     const RowLayout layout = {.chunks = chunks_, .rows_ahead = rows_ahead_};
-    return {p, layout, measures_ ? Pass::kWhole : Pass::kEncode, releases_early_};
+    return {p, layout, measures_ ? Pass::kWhole : Pass::kEncode, release_};
   }
 
  private:
@@ -70,7 +70,8 @@ class CommonArguments {
   AmaxBounds bounds_;
   Rule rule_;
   uint8_t chunks_;
-  bool measures_ : 1, has_amax_limit_ : 1, power_of_two_ : 1, releases_early_ : 1;
+  bool measures_ : 1, has_amax_limit_ : 1, power_of_two_ : 1;
+  Release release_ : 2;
 
   const float* amax_limit_;
   void *second_, *sum_;

@@ -17,8 +17,8 @@ __device__ __forceinline__ float decode(DType dtype, uint8_t code, int32_t zero_
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    dequantize_kernel(const DequantizeParams p, const bool releases_early) {
-  begin_kernel(releases_early);
+    dequantize_kernel(const DequantizeParams p, const Release release) {
+  begin_kernel(release);
   const int64_t chunks_per_row = ceil_div<int64_t>(p.columns, kChunk);
   const int64_t chunk = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t row = chunk / chunks_per_row;
@@ -51,11 +51,10 @@ template <>
 Status CudaBackend::run(const DequantizeParams& p) const {
   if (p.codes.dtype != DType::kInt8 && p.codes.dtype != DType::kFp8) no_kernel_for("dtype");
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   const auto kernel = with_float_type(p.out.dtype, []<class T>(T) { return dequantize_kernel<T>; });
   const int64_t chunks = p.rows * ceil_div<int64_t>(p.columns, kChunk);
-  return launch(kernel, {ceil_div<int64_t>(chunks, kThreads), kThreads}, queue, p,
-                queue.releases_early);
+  return launch(kernel, {ceil_div<int64_t>(chunks, kThreads), kThreads}, queue, p, queue.release);
 }
 
 }  // namespace jq::cuda

@@ -9,15 +9,15 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void clear_ranges(const QuantizeParams p) {
-  begin_kernel(/*releases_early=*/true);
+  begin_kernel(Release::kAfterWait);
   const int64_t group = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (group >= p.grouping.count) return;
   p.scale[group] = empty_range().high;
   if (p.zero_point) p.zero_point[group] = __float_as_int(empty_range().low);
 }
 
-__global__ void scales_from_ranges(const QuantizeParams p, const bool releases_early) {
-  begin_kernel(releases_early);
+__global__ void scales_from_ranges(const QuantizeParams p, const Release release) {
+  begin_kernel(release);
   const int64_t group = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (group < p.grouping.count) p.store_scaler(group, p.load_scaler(group));
 }
@@ -39,7 +39,7 @@ QuantizeParams join_rows(QuantizeParams p) {
 template <>
 Status CudaBackend::run(const QuantizeParams& params) const {
   Queue queue;
-  JQ_TRY(make_queue(stream_, queue, releases_early_));
+  JQ_TRY(make_queue(stream_, queue, release_));
   QuantizeParams p = join_rows(params);
   const bool empty = p.rows == 0 || p.columns == 0;
   const bool tiles = tiles_serve(p);
@@ -62,7 +62,7 @@ Status CudaBackend::run(const QuantizeParams& params) const {
     p.given_low = reinterpret_cast<const float*>(p.zero_point);
   }
   JQ_TRY(run_pass(Pass::kEncode, queue.before_our_kernel()));
-  return launch(scales_from_ranges, over_groups, queue, p, queue.releases_early);
+  return launch(scales_from_ranges, over_groups, queue, p, queue.release);
 }
 
 }  // namespace jq::cuda

@@ -64,10 +64,10 @@ template <class T, Producer kProducer, int kCount, Form kForm>
 __global__ void __launch_bounds__(kMaxRowThreads,
                                   resident_blocks(kDTypeOf<T>, kProducer, kCount, kForm))
     row_kernel(const __grid_constant__ ArgumentsOf<kForm> arguments) {
-  const auto& [p, layout, pass, releases_early] = arguments.unpack(kProducer);
+  const auto& [p, layout, pass, release] = arguments.unpack(kProducer);
   // Encoding runs backwards after a measuring pass, which leaves the last rows in L2.
   const Share<kCount, kForm> share(p, layout, pass == Pass::kEncode && p.given_high);
-  begin_kernel(releases_early);
+  begin_kernel(release);
 
   // Loaded first, so that its latency hides behind that of the values.
   ScalerInputs given;
@@ -83,9 +83,9 @@ __global__ void __launch_bounds__(kMaxRowThreads,
 template <class T, Form kForm>
 __global__ void __maxnreg__(kPersistentRegisters)
     persistent_norm_kernel(const CommonArguments arguments) {
-  auto [p, layout, pass, releases_early] = arguments.unpack(Producer::kRmsNorm);
+  auto [p, layout, pass, release] = arguments.unpack(Producer::kRmsNorm);
   Share<kNormChunks, kForm> share(p, layout, false);
-  begin_kernel(releases_early);
+  begin_kernel(release);
 
   Chunk<T> x[kNormChunks], next[kNormChunks], weight[kNormChunks];
   share.load(p.x.row<T>(share.row), next);
@@ -143,7 +143,7 @@ template <class T, Producer kProducer, Form kForm>
 Status run_form(const QuantizeParams& p, const RowLayout& layout, Pass pass, const Queue& queue) {
   if constexpr (is_compiled(kProducer, kDTypeOf<T>, kForm)) {
     return launch(kernel_for<T, kProducer, kForm>(layout), grid_for(p, layout), queue,
-                  ArgumentsOf<kForm>{p, layout, pass, queue.releases_early});
+                  ArgumentsOf<kForm>{p, layout, pass, queue.release});
   }
   no_kernel_for("layout of rows");
 }

@@ -11,9 +11,9 @@ constexpr int kThreads = 128;
 
 template <class T, Rule kRule>
 __global__ void short_run_kernel(const Chunk<T>* x, const float* scale, Codes* codes,
-                                 const unsigned chunks, const bool releases_early) {
+                                 const unsigned chunks, const Release release) {
   const unsigned index = blockIdx.x * kThreads + threadIdx.x;
-  begin_kernel(releases_early);
+  begin_kernel(release);
   const float given = *scale;
   Chunk<T> values[] = {x[min(index, chunks - 1)]};
   keep_packed(values);  // keeps the compiler from delaying this load until the scale has come
@@ -39,7 +39,7 @@ Status quantize_short_run(const QuantizeParams& p, const Queue& queue) {
                                  : short_run_kernel<T, Rule::kInt8Static>,
                   {ceil_div<int64_t>(chunks, kThreads), kThreads}, queue,
                   p.x.row<const Chunk<T>>(0), p.scale, p.codes.row<Codes>(0), chunks,
-                  queue.releases_early);
+                  queue.release);
   });
 }
 

@@ -22,7 +22,7 @@ bool has_block_groups(const QuantizeParams& p) {
   const Grouping& g = p.grouping;
   return g.group_rows == std::min<int64_t>(kTile, g.matrix_rows) &&
          g.group_columns == std::min<int64_t>(kTile, p.columns) &&
-         (p.transposed ? g.matrix_rows == p.rows : g.group_rows > 1);
+         (p.transposed || g.group_rows > 1);
 }
 
 bool has_column_groups(const QuantizeParams& p) {
@@ -58,27 +58,20 @@ struct Tile {
     for (int i = 0; i < kChunk; ++i) x[i] = window(i).load(source.row<T>(row + i));
   }
 
-  __device__ Floats down_column(int j) const {
-    Floats values;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = widen(x[i])[j];
-    return values;
-  }
-
   // `scaler_of(j)` serves the patch's column `j`.
   template <class ScalerOf>
   __device__ __forceinline__ void encode_into(const QuantizeParams& p, ScalerOf scaler_of) const {
     Codes codes[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) {
-      with_encoder<T>(p, scaler_of(j), [&](auto encode) { codes[j] = encode(down_column(j)); });
+      with_encoder<T>(p, scaler_of(j), [&](auto encode) { codes[j] = encode(down_column(x, j)); });
     }
     if (!kTransposes) transpose(codes);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (kTransposes) {
-        patch_window<kAligned>(column + i, row, end_column, end_row)
-            .store(p.codes.row<uint8_t>(column + i), codes[i]);
+        patch_window<kAligned>(column + i, down * kTile + patch.row, end_column, p.columns)
+            .store(p.codes.row<uint8_t>(int64_t{matrix} * end_column + column + i), codes[i]);
       } else {
         window(i).store(p.codes.row<uint8_t>(row + i), codes[i]);
       }
@@ -88,10 +81,10 @@ struct Tile {
 
 template <class T, bool kTransposes, bool kAligned>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
-    encode_tiles(const QuantizeParams p, const TileLayout layout, const bool releases_early) {
+    encode_tiles(const QuantizeParams p, const TileLayout layout, const Release release) {
   // Backwards, because a measuring pass leaves the last tiles in L2.
   Tile<T, kTransposes, kAligned> tile(layout, gridDim.x - 1 - blockIdx.x);
-  begin_kernel(releases_early);
+  begin_kernel(release);
   tile.load(p.x);
 
   __shared__ Scaler scalers[kChunk][kTile / kChunk];  // column in the patch, patch
@@ -107,7 +100,9 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
     range = reduce(range, Scope::block(), symmetric);
     if (threadIdx.x == 0) {
       scalers[0][0] = p.scaler_for(range);
-      const int64_t transposed_tile = int64_t{tile.across} * layout.tiles_down + tile.down;
+      const int64_t transposed_tile =
+          (int64_t{tile.matrix} * layout.tiles_across + tile.across) * layout.tiles_down +
+          tile.down;
       p.store_scaler(kTransposes ? transposed_tile : gridDim.x - 1 - blockIdx.x, scalers[0][0]);
     }
   }
@@ -119,16 +114,16 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
 
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 4 : 2)
-    measure_columns(const QuantizeParams p, const TileLayout layout, const bool releases_early) {
+    measure_columns(const QuantizeParams p, const TileLayout layout, const Release release) {
   Tile<T, false, kAligned> tile(layout, blockIdx.x);
-  begin_kernel(releases_early);
+  begin_kernel(release);
   tile.load(p.x);
 
   __shared__ Range ranges[kTile / kChunk][kChunk][kTile / kChunk];  // patch row, column, patch
   const bool symmetric = !has_zero_point(p.rule);
 #pragma unroll
   for (int j = 0; j < kChunk; ++j) {
-    const Floats values = tile.down_column(j);
+    const Floats values = down_column(tile.x, j);
     Range range = empty_range();
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
@@ -166,9 +161,8 @@ bool tiles_serve(const QuantizeParams& p) {
 }
 
 Status quantize_tiles(const QuantizeParams& p, Pass pass, const Queue& queue) {
-  const int rows = p.transposed ? p.columns : p.rows;
-  const int matrix_rows = p.transposed ? rows : p.grouping.matrix_rows;
-  const int columns = p.transposed ? p.rows : p.columns;
+  const int matrix_rows = p.transposed ? p.columns : p.grouping.matrix_rows;
+  const int columns = p.transposed ? p.grouping.matrix_rows : p.columns;
   const TileLayout layout = {matrix_rows, columns, ceil_div(matrix_rows, kTile),
                              ceil_div(columns, kTile), pass != Pass::kWhole};
   const bool aligned = columns % kChunk == 0 && p.columns % kChunk == 0 && p.x.rows_aligned(16) &&
@@ -177,8 +171,8 @@ Status quantize_tiles(const QuantizeParams& p, Pass pass, const Queue& queue) {
     return aligned ? kernel_for<T, true>(pass, p.transposed)
                    : kernel_for<T, false>(pass, p.transposed);
   });
-  const int64_t tiles = int64_t{rows / matrix_rows} * layout.tiles_down * layout.tiles_across;
-  return launch(kernel, {tiles, kTileThreads}, queue, p, layout, queue.releases_early);
+  const int64_t tiles = p.rows / p.grouping.matrix_rows * layout.tiles_down * layout.tiles_across;
+  return launch(kernel, {tiles, kTileThreads}, queue, p, layout, queue.release);
 }
 
 }  // namespace jq::cuda
