@@ -68,6 +68,6 @@ def add_parser(commands: Any) -> None:
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     add("--match", default="", metavar="TEXT", help="only cases with TEXT in the name")
     add("--seed", type=int, default=0, help="draws numbers of tokens and routings (default: 0)")
-    add("--autotune", action="store_true", help="let XLA tune bfloat16 MLPs and experts (slow)")
+    add("--autotune", action="store_true", help="let XLA tune MLPs, experts and training (slow)")
     add("--json", metavar="FILE", help="also write the results to FILE")
     parser.set_defaults(run=run)

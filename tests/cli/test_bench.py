@@ -117,10 +117,13 @@ def test_a_record_reads_back_as_it_was_written(tmp_path):
         (Size(1.0), Size(2.0)),
         (Timing(1.0), Failure("refused", "no")),
     ]
-    rows = [Row(case, a, {"peer": b}) for case, (a, b) in zip(cases, outcomes, strict=True)]
+    rows = [
+        Row(case, a, {"peer": b}, (("used", 8.0),))
+        for case, (a, b) in zip(cases, outcomes, strict=True)
+    ]
     record.write(tmp_path / "run.json", {"finished": True}, rows)
     entries = [
-        ("suite", (size,), "kind", row.ours, row.peers, {"peer": ratio})
+        ("suite", (size,), "kind", row.ours, row.peers, {"peer": ratio}, {"used": 8.0})
         for size, (row, ratio) in enumerate(zip(rows, (1.5, 2.0, None), strict=True))
     ]
     assert record.read(tmp_path / "run.json") == ({"finished": True}, entries)
@@ -196,12 +199,12 @@ def test_one_run_has_every_gpu_suite_with_the_wall_clock_first(monkeypatch):
     assert order == [
         "overhead",
         "transform",
-        "training",
         "decoder",
         "moe-decoder",
         "quantize",
         "matmul",
         "linear",
+        "training",
     ]
 
 

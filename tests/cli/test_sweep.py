@@ -60,7 +60,7 @@ def test_only_the_mlps_run_under_jit(autotune):
 
 def test_each_band_has_its_own_mean_and_worst_case():
     entries = [
-        Entry("sweep", (m, 1, 1), f"model down {kind}", None, {}, {"bfloat16": ratio})
+        Entry("sweep", (m, 1, 1), f"model down {kind}", None, {}, {"bfloat16": ratio}, {})
         for kind in ("linear", "gated")
         for m, ratio in ((1, 4.0), (32, 1.0), (33, 0.5), (8192, None))
     ]

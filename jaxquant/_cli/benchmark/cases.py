@@ -21,7 +21,7 @@ class Setting(NamedTuple):
     gpu: bool
     torch: bool  # installed, and able to use the same device
     seed: int = 0  # of the random numbers of tokens, and of the experts' routing
-    autotune: bool = False  # whether XLA tunes the bfloat16 MLPs and expert layers
+    autotune: bool = False  # whether XLA tunes the bfloat16 MLPs, expert layers and training steps
 
 
 class Problem(NamedTuple):
@@ -53,12 +53,13 @@ class WrongResult(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Stopwatch:
-    """A contestant that makes and checks its own batch, and is timed by the wall clock."""
+    """A contestant that makes and checks its own batch, which need not be traced or captured."""
 
     name: str
     prepare: Callable[[], Batch]  # may raise `WrongResult`
     rounds: int = ROUNDS
     pause_s: float = 0  # before each batch
+    wall_clock: bool = True  # or else device time
 
 
 class Bound(NamedTuple):
@@ -86,6 +87,10 @@ class Case(NamedTuple):
     @property
     def name(self) -> str:
         return case_name(self.suite, self.shape, self.variant)
+
+    @property
+    def by_wall_clock(self) -> bool:
+        return isinstance(self.ours, Stopwatch) and self.ours.wall_clock
 
     @property
     def yardsticks(self) -> tuple[Contestant, ...]:

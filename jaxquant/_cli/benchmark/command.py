@@ -20,7 +20,7 @@ from jaxquant._cli.benchmark import (
     report,
     sweep_suite,
 )
-from jaxquant._cli.benchmark.cases import Case, Contestant, Setting, Stopwatch
+from jaxquant._cli.benchmark.cases import Case, Setting
 from jaxquant._cli.benchmark.cpu_runner import CpuRunner
 from jaxquant._cli.benchmark.results import Failure, Row, make_row
 from jaxquant._cli.benchmark.runner import Runner, describe_error
@@ -61,10 +61,10 @@ def _rows(setting: Setting, suite: str | None, cases: Sequence[Case]) -> Iterato
 def _measure(setting: Setting, cases: Sequence[Case]) -> Iterator[list[Row]]:
     """The wall clock goes first: a profiler that has once run may slow every later launch."""
     shared = [case for case in cases if case.suite not in _OWN_RUNNERS]
-    yield from _rows(setting, None, [case for case in shared if isinstance(case.ours, Stopwatch)])
+    yield from _rows(setting, None, [case for case in shared if case.by_wall_clock])
     for suite in _OWN_RUNNERS:
         yield from _rows(setting, suite, [case for case in cases if case.suite == suite])
-    yield from _rows(setting, None, [case for case in shared if isinstance(case.ours, Contestant)])
+    yield from _rows(setting, None, [case for case in shared if not case.by_wall_clock])
 
 
 def run(setting: Setting, chosen: Sequence[Case], path: Path | None, command: str) -> bool:

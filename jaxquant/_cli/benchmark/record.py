@@ -23,11 +23,14 @@ class Entry(NamedTuple):
     ours: Outcome
     peers: dict[str, Outcome]
     ratios: dict[str, float | None]
+    facts: dict[str, float]
 
     @classmethod
     def of(cls, row: Row) -> "Entry":
         case, ratios = row.case, {peer: row.ratio(peer) for peer in row.peers}
-        return cls(case.suite, case.shape, case.variant, row.ours, row.peers, ratios)
+        return cls(
+            case.suite, case.shape, case.variant, row.ours, row.peers, ratios, dict(row.facts)
+        )
 
     @property
     def name(self) -> str:
@@ -89,6 +92,7 @@ def _entry(case: dict[str, Any]) -> Entry:
         _outcome(case[OURS]),
         {peer: _outcome(fields) for peer, fields in case["peers"].items()},
         {peer: fields["ratio"] for peer, fields in case["peers"].items()},
+        {name: fact for name, fact in case.items() if isinstance(fact, float)},
     )
 
 

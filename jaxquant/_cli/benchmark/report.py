@@ -23,7 +23,8 @@ def method(setting: Setting) -> str:
         f"Microseconds of device time a call: the median of {ROUNDS} batches. Inputs span "
         f"{ROTATED_BYTES // 10**6} MB, but a batch has at most {MAX_CALLS} calls, so inputs under "
         f"{ROTATED_BYTES // MAX_CALLS // 10**6} MB span less. L2 is flushed between batches. The "
-        "overhead suite goes by the wall clock, for each layer of a chain, and so does transform."
+        "overhead suite goes by the wall clock, for each layer of a chain, and so do transform "
+        "and the decoders."
     )
 
 

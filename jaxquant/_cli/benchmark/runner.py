@@ -1,5 +1,6 @@
 """Checks and times the contestants of a list of cases."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -73,24 +74,6 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def _by_wall_clock(contestants: Sequence[Stopwatch]) -> dict[Stopwatch, Outcome]:
-    batches: dict[Stopwatch, Batch] = {}
-    failures: dict[Stopwatch, Outcome] = {}
-    for each in contestants:
-        try:
-            batches[each] = each.prepare()
-        except WrongResult as error:
-            failures[each] = Failure("wrong", str(error))
-        except Exception as error:
-            failures[each] = Failure("failed", describe_error(error))
-    try:
-        first = contestants[0]
-        timings = clock.wall_times(list(batches.values()), first.rounds, first.pause_s)
-    except Exception as error:
-        return failures | dict.fromkeys(batches, Failure("failed", describe_error(error)))
-    return failures | dict(zip(batches, timings, strict=True))
-
-
 class Runner:
     def __init__(self, setting: Setting, cases: Sequence[Case]) -> None:
         self._setting = setting
@@ -106,12 +89,32 @@ class Runner:
             if isinstance(cases[0].ours, Stopwatch):  # a few at a time, as each takes gigabytes
                 for _, same_peers in itertools.groupby(cases, lambda case: case.peers):
                     few = list(same_peers)
-                    times = _by_wall_clock(_distinct(few, Stopwatch))
+                    times = self._measure_stopwatches(_distinct(few, Stopwatch))
                     yield [make_row(case, times) for case in few]
             else:
                 self._yardsticks |= self._measure(y for case in cases for y in case.yardsticks)
                 outcomes = self._yardsticks | self._measure(_distinct(cases, Contestant))
                 yield [make_row(case, outcomes) for case in cases]
+
+    def _measure_stopwatches(self, contestants: Sequence[Stopwatch]) -> dict[Stopwatch, Outcome]:
+        batches: dict[Stopwatch, Batch] = {}
+        failures: dict[Stopwatch, Outcome] = {}
+        for each in contestants:
+            try:
+                batches[each] = each.prepare()
+            except WrongResult as error:
+                failures[each] = Failure("wrong", str(error))
+            except Exception as error:
+                failures[each] = Failure("failed", describe_error(error))
+        try:
+            first, ready = contestants[0], list(batches.values())
+            by_wall_clock = functools.partial(
+                clock.wall_times, rounds=first.rounds, pause_s=first.pause_s
+            )
+            timings = (by_wall_clock if first.wall_clock else self._time)(ready)
+        except Exception as error:
+            return failures | dict.fromkeys(batches, Failure("failed", describe_error(error)))
+        return failures | dict(zip(batches, timings, strict=True))
 
     def _measure(self, wanted: Iterable[Contestant]) -> dict[Contestant, Outcome]:
         contestants = [each for each in dict.fromkeys(wanted) if each not in self._yardsticks]

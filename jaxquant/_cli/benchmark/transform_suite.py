@@ -21,6 +21,7 @@ from jaxquant._cli.benchmark.transformer import LLAMA_3_8B, TOY, Transformer
 SUITE = "transform"
 BY_HAND, FLOAT = "by hand", "float"
 _SCHEME = "fp8"
+_REFRESHES = 8  # in a batch, as for the copy
 # XLA rounds between the products as it likes, and that moves codes. Unrelated results give 1.4.
 _TOLERANCE = 0.35
 
@@ -78,12 +79,13 @@ def _refresh_batch(model: Transformer) -> Batch:
     trees = [_converted(model, params)]
 
     def run() -> list[Any]:
-        trees[0] = jax.block_until_ready(refresh(trees[0], params))
-        return trees
+        for _ in range(_REFRESHES):
+            trees[0] = refresh(trees[0], params)
+        return [jax.block_until_ready(trees[0])]
 
     keys, floats = (tree["k"] if model.scanned else tree[0]["k"] for tree in (run()[0], params))
     check_within(jnp.abs(keys.dequantize() - floats).max() / jnp.abs(floats).max(), 2**-4)
-    return Batch(run, 1)
+    return Batch(run, _REFRESHES)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
