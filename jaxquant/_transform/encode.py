@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxquant._api.quantized import Quantized
 from jaxquant._api.weights import quantize_weight
 from jaxquant._basics.types import Array, Shape
+from jaxquant._jax.axes import AxisSpec
 from jaxquant._jax.sharding import partition_spec
 from jaxquant._transform import arrays, shards
 from jaxquant._transform.codes import Matrices, scale_spec
@@ -20,6 +21,13 @@ def _in_codes_order(form: Form, values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(values[form.order.index(axis)] for axis in range(len(values)))
 
 
+def _spelled_as_by_jit(sharding: jax.NamedSharding, spec: AxisSpec) -> jax.NamedSharding:
+    """So that a jitted `requantize` gives an equal one, and `jit` finds it in its cache."""
+    while spec and not spec[-1] and not sharding.mesh.explicit_axes:
+        spec = spec[:-1]
+    return sharding.update(spec=partition_spec(spec))
+
+
 def _shardings(form: Form, floats: Any) -> tuple[Any, Any]:
     """Of the codes and the scales: each axis is sharded as in the floats."""
     if (sharding := named_sharding(floats)) is None:
@@ -27,8 +35,7 @@ def _shardings(form: Form, floats: Any) -> tuple[Any, Any]:
     spec = shards.axis_spec(sharding.spec, floats.ndim)
     spec = _in_codes_order(form, arrays.to_outermost(spec, shard_counts(floats), form.pieces, ()))
     specs = spec, scale_spec(form.layout, spec, arrays.shard_counts(spec, sharding.mesh))
-    first, second = (sharding.update(spec=partition_spec(own)) for own in specs)
-    return first, second
+    return _spelled_as_by_jit(sharding, specs[0]), _spelled_as_by_jit(sharding, specs[1])
 
 
 def _from_floats(form: Form, counts: Shape, floats: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.shard_alike import shard_alike
 
 from jaxquant._api.quantized import Quantized, check_quantized, describe
 from jaxquant._api.weights import SCHEMES
@@ -60,15 +61,17 @@ def check_paths(argument: str, old: Collection[str], new: Collection[str]) -> No
 def in_place_of(old: Any, new: Array) -> Array:
     """`new`, with the type and the placement of `old`, so that nothing compiles again."""
     dtype = jax.typeof(old).dtype
-    if not isinstance(new, jax.Array) or new.dtype != dtype or new.weak_type:
+    if not isinstance(new, jax.Array) or new.dtype != dtype or jax.typeof(new).weak_type:
         new = jnp.asarray(new, dtype)
     if not isinstance(old, jax.core.Tracer):
         is_placed = getattr(old, "committed", True) and getattr(old, "sharding", None) is not None
         return jax.device_put(new, old.sharding if is_placed else None, may_alias=False)
     if (sharding := explicit_sharding(jax.typeof(old))) is not None:
         new = jax.sharding.reshard(new, sharding)
-    # XLA drops this choice, but only after it has sharded the two alike. And `jit` reuses the
-    # memory of a donated argument only if the function reads it.
+    if jax.typeof(old).sharding.mesh.auto_axes:
+        # XLA would keep the trainer's sharding. The barrier lets it change that of an argument.
+        _, new = shard_alike(old, lax.optimization_barrier(new))
+    # XLA drops this choice. But `jit` reuses the memory of a donated argument only if it is read.
     return lax.select(False, old, new)
 
 

@@ -63,6 +63,16 @@ def test_shardings_are_kept_and_nothing_is_gathered(kind, scheme):
         assert found.sharding.is_equivalent_to(wanted.sharding, found.ndim)
 
 
+def test_a_rollout_keeps_its_shardings_when_its_trainer_has_others():
+    mesh, shapes = meshes.make_mesh("auto"), {"w": (D, D), "bias": (D,)}
+    rollout = placed(mesh, shapes, {"w": P(None, "model"), "bias": P()})
+    trainer = placed(mesh, shapes, {"w": P("data"), "bias": P("data")})
+    old, _ = jq.quantize_params(lambda p, x: x @ p["w"] + p["bias"], rollout, X, scheme="int8")
+    before = [(leaf.sharding, np.array(leaf).tolist()) for leaf in jax.tree.leaves(old)]
+    new = jax.jit(jq.requantize, donate_argnums=0)(old, trainer)
+    assert [(leaf.sharding, leaf.tolist()) for leaf in jax.tree.leaves(new)] == before
+
+
 FSDP_SHAPES = {"up": (2, 2 * D, 4 * D), "down": (2, 4 * D, 2 * D)}
 FSDP_SPECS = {"up": P(None, "data", "model"), "down": P(None, "model", "data")}
 

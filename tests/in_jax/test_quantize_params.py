@@ -153,6 +153,12 @@ def test_a_trainer_and_its_rollout_can_each_be_donated(on):
     assert_same_tree(qparams, converted)
 
 
+def test_random_keys_are_refreshed_too():
+    old, new = ({**mlp_params(seed), "key": jax.random.key(seed)} for seed in (0, 1))
+    for refresh in (jq.requantize, jax.jit(jq.requantize)):
+        assert refresh(convert(old), new)["key"] == new["key"]
+
+
 def test_a_float32_trainer_refreshes_a_bfloat16_model():
     params = mlp_params(0)
     old = convert(jax.tree.map(lambda leaf: leaf.astype("bfloat16"), params))
