@@ -4,10 +4,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jaxquant._api.training import Recipe
+from jaxquant._basics.types import FLOATS
 from jaxquant._transform import calls, floats, nested, parts, sharded, shards, view_rules
 from jaxquant._transform.multiply import multiply
 from jaxquant._transform.products import Product, as_product
@@ -63,7 +65,10 @@ def _products(eqn: Any, operands: list[Any]) -> Iterator[tuple[Product, Any, Vie
     for side, view in enumerate(operands[:2]):
         product = as_product(eqn, side) if isinstance(view, View) else None
         if product and not isinstance(operands[1 - side], View):
-            yield product, eqn.outvars[0].aval, view, operands[1 - side]
+            x, aval = operands[1 - side], eqn.outvars[0].aval
+            if eqn.invars[1 - side].aval.dtype.name not in FLOATS:  # such as counts or a mask
+                x = lax.convert_element_type(x, aval.dtype)
+            yield product, aval, view, x
 
 
 def _on_codes(recipe: Recipe, eqn: Any, operands: list[Any]) -> Sequence[Any] | None:

@@ -44,7 +44,7 @@ def as_product(eqn: Any, side: int) -> Product | None:
     if eqn.primitive.name not in PRODUCTS:
         return None
     x, out = eqn.invars[1 - side].aval, eqn.outvars[0].aval
-    if x.dtype.name not in FLOATS or out.dtype.name not in FLOATS or out.sharding.spec.unreduced:
+    if out.dtype.name not in FLOATS or out.sharding.spec.unreduced:
         return None
     numbers, groups = eqn.params.get("dimension_numbers"), None
     if numbers is None:

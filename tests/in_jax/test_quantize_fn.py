@@ -42,6 +42,7 @@ PRODUCTS = {
         (3 * D, 32),
         lambda w, x, i: jnp.einsum("bed,edf->ebf", x, w.reshape(3, D, 32)),
     ),
+    "mask": ((D, 32), lambda w, x, i: (x > 0) @ w),
     "flat": ((D * 32,), lambda w, x, i: x @ w.reshape(32, D).T),
     "scaled": ((D, 32), lambda w, x, i: x @ (-(3.0 * w) / (i + 1.0))),
     "cast": (
