@@ -11,6 +11,7 @@ from flax import nnx
 from jaxquant._transform import function
 from jaxquant._transform.program import Program, is_array, is_weight, trace
 from jaxquant.flax import _graph
+from jaxquant.flax._edits import Edits
 from jaxquant.flax._kernel import QuantizedVariable
 from jaxquant.flax._stand_in import READ_ONLY_MESSAGE
 from jaxquant.flax._variable import QuantizedParam
@@ -19,11 +20,12 @@ Path = tuple[Any, ...]  # in the state of a list of the model and the nodes amon
 
 
 class Traced(NamedTuple):
-    """Its result is the call's, and the variables that the call has changed."""
+    """Its result is the call's, the variables that the call has changed, and its other edits."""
 
     program: Program
     paths: list[Path]  # of the program's parameters
     nodes: list[Any]
+    edits: Edits
 
 
 def _is_parameter(path: Path, value: Any) -> bool:
@@ -45,8 +47,9 @@ def trace_call(call: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> 
     }
     floats = [path for path, value in flat.items() if _is_parameter(path, value)]
     others = [path for path, value in flat.items() if not _is_parameter(path, value)]
+    edits: list[Edits] = []
 
-    def pure(params: Any, rest: list[Any], plain: list[Any]) -> tuple[Any, list[Any]]:
+    def pure(params: Any, rest: list[Any], plain: list[Any]) -> tuple[Any, list[Any], Any]:
         given = dict(zip([*floats, *others], params[1] + rest, strict=True))
         copies = nnx.merge(graph, nnx.from_flat_state(given))
         holders = _graph.holders_in(copies)
@@ -60,22 +63,24 @@ def trace_call(call: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> 
         filled = (
             next(remaining) if _graph.is_node(a) else b for a, b in zip(leaves, plain, strict=True)
         )
-        args, kwargs = jax.tree.unflatten(structure, filled)
-        result = call(copies[0], *args, **kwargs)
+        own_args, own_kwargs = jax.tree.unflatten(structure, filled)
+        edits.append(Edits((model, args, kwargs), (copies[0], own_args, own_kwargs)))
+        result = call(copies[0], *own_args, **own_kwargs)
 
         after = _graph.flat_state(copies)
         if lost := [path for path in weights if path not in after]:
             raise ValueError(f"{_graph.name_of(lost[0][1:])}: {READ_ONLY_MESSAGE}")
-        return result, [
+        changes = [
             (path, value)
             for path, value in after.items()
             if not _same(jax.tree.leaves(value), before.get(path))
         ]
+        return result, changes, edits[0].find()
 
     params = list(weights.values()), [flat[path] for path in floats]
     plain = [None if _graph.is_node(leaf) else leaf for leaf in leaves]
     program = trace(pure, params, ([flat[path] for path in others], plain), {})
-    return Traced(program, [*weights, *floats], nodes)
+    return Traced(program, [*weights, *floats], nodes, edits[0])
 
 
 def _same(leaves: list[Any], before: list[Any] | None) -> bool:
@@ -85,8 +90,8 @@ def _same(leaves: list[Any], before: list[Any] | None) -> bool:
 
 
 def call_in_8_bits(call: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    program, paths, nodes = trace_call(call, model, args, kwargs)
-    result, changes = function.run(program, lambda place: _graph.name_of(paths[place][1:]))
+    program, paths, nodes, edits = trace_call(call, model, args, kwargs)
+    result, changes, assigned = function.run(program, lambda i: _graph.name_of(paths[i][1:]))
     weights = {paths[i]: leaf for i, leaf in enumerate(program.inputs) if is_weight(leaf)}
     updates = {}
     for path, value in changes:
@@ -94,6 +99,7 @@ def call_in_8_bits(call: Callable[..., Any], model: Any, args: Any, kwargs: Any)
             updates[path] = value
         elif value.get_raw_value() is not weights[path]:  # NNX's transformations write it back
             raise ValueError(f"{_graph.name_of(path[1:])}: {READ_ONLY_MESSAGE}")
+    edits.apply(assigned)
     nnx.update(nodes, nnx.from_flat_state(updates))
     return result
 
@@ -117,4 +123,7 @@ def class_in_8_bits(cls: Any) -> Any:
         return (_rebuild, (cls,), *parts[2:]) if type(self).__base__ is cls else parts
 
     fields = {"__call__": call, "__reduce_ex__": reduce, "__module__": cls.__module__}
-    return type(cls)(cls.__name__, (cls,), fields | {"_calls_in_8_bits": True})
+    fields["_calls_in_8_bits"] = True
+    # Flax does not hand `pytree=False` down to a subclass.
+    options = {} if jax.tree_util.is_tree_node(cls) else {"pytree": False}
+    return type(cls)(cls.__name__, (cls,), fields, **options)

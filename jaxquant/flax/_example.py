@@ -22,7 +22,7 @@ def _plan(
 ) -> tuple[dict[Path, Form], Report]:
     nodes = dict(_graph.walk(model))
     skipped = {id(nodes[path]) for path in conversion.skipped_paths(skip, nodes)}
-    program, paths, _ = trace_call(type(model).__call__, model, example, {})
+    program, paths, *_ = trace_call(type(model).__call__, model, example, {})
     names, floats = [_graph.name_of(path[1:]) for path in paths], {}
     for path, name in zip(paths, names, strict=True):
         variable = _graph.node_at(model, path[1:])
