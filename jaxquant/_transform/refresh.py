@@ -58,14 +58,23 @@ def check_paths(argument: str, old: Collection[str], new: Collection[str]) -> No
         raise ValueError(f"{argument} has {extra[0]}, which the quantised model lacks")
 
 
+def placement(array: Any) -> Any:
+    """Its sharding, if it has been given one. That of `eval_shape` is on the current mesh."""
+    if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", True):
+        return None
+    sharding = getattr(array, "sharding", None)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return None if sharding.mesh.empty else sharding.spec
+    return sharding
+
+
 def in_place_of(old: Any, new: Array) -> Array:
     """`new`, with the type and the placement of `old`, so that nothing compiles again."""
     dtype = jax.typeof(old).dtype
     if not isinstance(new, jax.Array) or new.dtype != dtype or jax.typeof(new).weak_type:
         new = jnp.asarray(new, dtype)
     if not isinstance(old, jax.core.Tracer):
-        is_placed = getattr(old, "committed", True) and getattr(old, "sharding", None) is not None
-        return jax.device_put(new, old.sharding if is_placed else None, may_alias=False)
+        return jax.device_put(new, placement(old), may_alias=False)
     if (sharding := explicit_sharding(jax.typeof(old))) is not None:
         new = jax.sharding.reshard(new, sharding)
     if jax.typeof(old).sharding.mesh.auto_axes:

@@ -188,6 +188,8 @@ class QuantizedKernel(StandIn):
         layout = Layout(self.scheme, codes.shape, len(self._axes.out), len(self._axes.contract))
         axes = tuple((axis,) for axis in np.argsort(self._axes.order(codes.ndim)).tolist())
         form = Form(layout, axes, self.dtype.name)
+        if isinstance(scale, jax.ShapeDtypeStruct):
+            return QuantizedWeight(form, codes, scale.update(shape=layout.scale_shape))
         return QuantizedWeight(form, codes, scale.reshape(layout.scale_shape))
 
 

@@ -1,5 +1,6 @@
 """`requantize` for a model."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from jaxquant._transform import refresh
 from jaxquant._transform.program import dotted, is_array
 from jaxquant._transform.weight import STATE_KEYS
 from jaxquant.flax import _graph
+from jaxquant.flax._call import Path
 from jaxquant.flax._kernel import QuantizedVariable
 from jaxquant.flax._stand_in import StandIn
 
@@ -50,15 +52,40 @@ def _jitted(shardings: tuple[Any, ...]) -> Any:
     return jax.jit(_refresh, donate_argnums=0, out_shardings=list(shardings))
 
 
-def _placement(value: Any) -> Any:
-    is_placed = not isinstance(value, jax.core.Tracer) and getattr(value, "committed", False)
-    return value.sharding if is_placed else None
+def _write(model: nnx.Module, paths: list[Path], arrays: list[Any]) -> None:
+    nnx.update(model, nnx.from_flat_state(dict(zip(paths, arrays, strict=True))))
+
+
+def _refresh_in_turn(
+    model: nnx.Module, weights: dict[Path, StandIn], floats: dict[Path, Any], news: dict[str, Any]
+) -> None:
+    """Each weight is quantised where its floats lie, and only its codes are sent."""
+    for path, weight in weights.items():
+        paths = [(*path, key) for key in STATE_KEYS[weight.scheme]]
+        _write(model, paths, _refresh([weight], [], [news[_graph.name_of(path)]]))
+    sources = [news[_graph.name_of(path)] for path in floats]
+    _write(model, list(floats), _refresh([], list(floats.values()), sources))
+
+
+def _is_missing(array: Any) -> bool:
+    """A clone of a trainer loses the arrays that they share when the trainer is donated."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        return array.is_deleted()
+    return isinstance(array, jax.ShapeDtypeStruct)
+
+
+def _spans_meshes(tree: Any) -> bool:
+    arrays = jax.tree.leaves(tree)
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return False
+    return len({getattr(own, "mesh", own) for own in map(refresh.placement, arrays) if own}) > 1
 
 
 def requantize(model: nnx.Module, source: Any) -> None:
     """Gives a quantised `model` the weights of `source`, in place and in one jitted call.
 
     The new codes take the memory of the old, and `model` keeps its structure and its shardings.
+    An abstract `model`, or one on another mesh than `source`, is filled one weight at a time.
 
     Args:
         source: the float model, or its state. A weight in a state may be a `Quantized`
@@ -67,7 +94,7 @@ def requantize(model: nnx.Module, source: Any) -> None:
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}")
     state, news = _graph.flat_state(model), _values_in(source)
-    weights: dict[tuple[Any, ...], StandIn] = {}
+    weights: dict[Path, StandIn] = {}
     floats = {}
     for path, value in state.items():
         if isinstance(value, QuantizedVariable):
@@ -88,6 +115,12 @@ def requantize(model: nnx.Module, source: Any) -> None:
 
     paths = [(*path, key) for path, weight in weights.items() for key in STATE_KEYS[weight.scheme]]
     paths += floats
-    run = _jitted(tuple(_placement(_raw(state[path])) for path in paths))
-    results = run(list(weights.values()), list(floats.values()), [news[name] for name in names])
-    nnx.update(model, nnx.from_flat_state(dict(zip(paths, results, strict=True))))
+    olds, sources = [_raw(state[path]) for path in paths], [news[name] for name in names]
+    is_missing = any(map(_is_missing, olds))
+    if is_missing or _spans_meshes((olds, sources)):
+        del olds  # so that each old weight is freed in its turn
+        with contextlib.nullcontext() if is_missing else jax.set_mesh(None):
+            _refresh_in_turn(model, weights, floats, news)
+    else:
+        run = _jitted(tuple(map(refresh.placement, olds)))
+        _write(model, paths, run(list(weights.values()), list(floats.values()), sources))

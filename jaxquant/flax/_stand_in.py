@@ -52,7 +52,7 @@ class StandIn(nnx.Module):
         super().__setattr__(name, value)
 
     def _arrays(self) -> tuple[Array, Array]:
-        codes, scale = (getattr(self, name)[...] for name in STATE_KEYS[self.scheme])
+        codes, scale = (getattr(self, name).get_value() for name in STATE_KEYS[self.scheme])
         return codes, scale
 
     @property

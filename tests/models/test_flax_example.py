@@ -73,6 +73,34 @@ def test_the_model_changes_in_place_and_keeps_its_state():
         assert_same_results(twin, model)
 
 
+class Decoder(nnx.Module, pytree=False):
+    """It keeps its state in plain attributes and in its argument, and its layers in a list."""
+
+    def __init__(self):
+        self.layers, self.position, self.total = [nnx.Param(jnp.asarray(weight(D, D)))], 0, None
+
+    def __call__(self, x, cache):
+        self.position += 1
+        cache["keys"].append(x @ self.layers[0] + cache.pop("first", 0))
+        cache["last"] = self.position * sum(cache["keys"])
+        if self.total is None:
+            self.total = nnx.Cache(jnp.zeros_like(x))
+        self.total[...] += cache["last"]
+
+
+def test_what_a_call_assigns_to_is_kept():
+    def decode(model):
+        cache = {"keys": [], "first": X}
+        for _ in range(2):
+            model(X, cache)
+        assert (model.position, list(cache)) == (2, ["keys", "last"])
+        return cache, model.total[...]
+
+    model = Decoder()
+    quantize_model(model, "int8", example=(X, {"keys": []}))
+    assert_close(decode(model), decode(Decoder()))
+
+
 def test_other_methods_and_submodules_get_floats_and_a_warning():
     model, floats = converted(), Model()
     with pytest.warns(UserWarning, match="bare is dequantised"):
@@ -178,6 +206,24 @@ def test_requantize_reuses_the_codes_memory_and_compiles_nothing_again(options):
     assert_same_results(model, converted("fp8-block", 2, **options))
 
 
+@pytest.mark.parametrize("options", [{}, {"example": None}])
+def test_requantize_fills_an_abstract_model(options):
+    warnings.filterwarnings("ignore", "quantize_model has only")
+    model = nnx.eval_shape(lambda: converted(**options))
+    requantize(model, Model(1))
+    model.calls = nnx.Cache(jnp.int32(0))
+    assert_same_results(model, converted(seed=1, **options))
+
+
+def test_requantize_mends_a_clone_whose_trainer_was_donated():
+    trainer = Model()
+    model = nnx.clone(trainer)
+    quantize_model(model, "int8", example=(X,))
+    trainer.out.bias[...].delete()
+    requantize(model, Model(1))
+    assert_same_results(model, converted(seed=1))
+
+
 def test_requantize_takes_codes_as_they_are():
     model, source = converted(), nnx.to_pure_dict(nnx.state(Model(1), nnx.Param))
     source["stack"] = jq.quantize_weight(source["stack"], "int8", contract_axes=0, batch_axes=1)
@@ -204,15 +250,20 @@ def test_shardings_are_kept_through_a_refresh(kind):
     mesh = meshes.make_mesh(kind)
 
     class Sharded(nnx.Module):
-        def __init__(self, seed, spec):
+        def __init__(self, seed, spec, mesh=mesh):
             self.w = nnx.Param(meshes.shard(mesh, weight(D, 4, 32, seed=seed), *spec))
 
         def __call__(self, x):
             return jnp.einsum("td,dnh->tnh", x, self.w[...])
 
+    elsewhere = jax.make_mesh((2,), ("data",), mesh.axis_types[:1], devices=mesh.devices[1, :2])
+    with jax.set_mesh(elsewhere):
+        distant = Sharded(2, P("data"), elsewhere)
     with jax.set_mesh(mesh):
         model, trainer = Sharded(0, P(None, "model")), Sharded(1, P("data"))
         quantize_model(model, "int8", example=(X,))
+        requantize(model, distant)
+        assert_close(model(X), np.einsum("td,dnh->tnh", X, weight(D, 4, 32, seed=2)))
         requantize(model, trainer)
     got, collectives = meshes.run(mesh, lambda model: model(X), model)
     assert_close(got, np.einsum("td,dnh->tnh", X, weight(D, 4, 32, seed=1)))

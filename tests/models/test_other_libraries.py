@@ -97,6 +97,8 @@ def test_an_equinox_model_makes_one_product_for_a_batch_and_trains_its_floats(on
     assert_close(*([layer.bias for layer in each.mlp.layers] for each in (got, exact)))
     in_training = loss(jq.quantize_fn(Model.__call__, "int8", backward="int8"))
     assert_close(eqx.filter_jit(eqx.filter_grad(in_training))(model, x), exact, "fp8")
+    floats, _ = eqx.partition(qmodel, eqx.is_inexact_array, is_leaf=lambda a: hasattr(a, "scheme"))
+    assert [leaf.ndim for leaf in jax.tree.leaves(floats)] == [1, 1]
     trained = eqx.apply_updates(qmodel, jax.tree.map(jnp.negative, got))
     assert in_8_bits(trained, x) < compiled(x)
     for new, old in zip(trained.mlp.layers, qmodel.mlp.layers, strict=True):
