@@ -62,7 +62,7 @@ def placement(array: Any) -> Any:
     """Its sharding, if it has been given one. That of `eval_shape` is on the current mesh."""
     if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", True):
         return None
-    sharding = getattr(array, "sharding", None)
+    sharding: Any = getattr(array, "sharding", None)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return None if sharding.mesh.empty else sharding.spec
     return sharding
