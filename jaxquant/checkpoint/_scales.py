@@ -45,7 +45,8 @@ def read_weight_scale(
             return halves.repeat(shape[1] // 2, axis=1), PER_ROW
         group = group or (PER_TENSOR if size == math.prod(stack) else PER_ROW)
     rows, columns = group_counts(shape, group)
-    if transposed and len(entry.shape) == 3:
+    # fbgemm leaves the row scales of `down_proj` as they were before it was transposed.
+    if transposed and len(entry.shape) == 3 and not (group == PER_ROW and entry.shape[2] == 1):
         return _read_scale(entry, (*stack, columns, rows)).swapaxes(1, 2).copy(), group
     return _read_scale(entry, (*stack, rows, columns)), group
 

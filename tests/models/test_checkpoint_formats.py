@@ -170,6 +170,19 @@ def test_fused_experts(strategy, transposed, tmp_path):
         assert_same_bits(dequantized(part), floats)
 
 
+def test_fbgemm_transposes_down_proj_but_not_its_scales(tmp_path):
+    scale = np.random.default_rng(0).random((E, 16, 1), np.float32)
+    tensors = {
+        f"{EXPERTS}.gate_up_proj": np.ones((E, 16, 48), oracle.FP8),
+        f"{EXPERTS}.gate_up_proj_scale": np.ones((E, 1, 48), np.float32),
+        f"{EXPERTS}.down_proj": np.ones((E, 24, 16), oracle.FP8),
+        f"{EXPERTS}.down_proj_scale": scale,
+    }
+    config = {"quantization_config": {"quant_method": "fbgemm_fp8"}}
+    down = checkpoint.load(Tiny(config, tensors, {}).save(tmp_path)).tensors[f"{EXPERTS}.down_proj"]
+    assert_same_bits(np.asarray(jq.dequantize(down)), scale.repeat(24, 2))
+
+
 @pytest.mark.parametrize(
     ("suffix", "shape"), [("_weight_scale", ()), ("_scale", (E,)), ("_scale_inv", (E, 2, 1))]
 )
