@@ -69,9 +69,15 @@ def _conversion(reader: Reader, choice: Choice, scheme: str) -> Conversion:
 def _layers(reader: Reader, choice: Choice, scheme: str) -> Iterator[tuple[str, Array | Codes]]:
     quantized = set(choice.quantized)
     group = ACTIVATION_BLOCK if scheme == "fp8-block" else PER_ROW
+    # transformers reads the experts of a quantised Llama 4 only one by one, even in float.
+    is_llama4 = str(reader.config.get("model_type")).startswith("llama4")
     for name, entry in progress(reader.entries.items(), "Converting"):
         if name not in quantized:
-            yield name, _read_finite(entry)
+            tensor = _read_finite(entry)
+            if is_llama4 and is_transposed(reader.entries, name):
+                yield from ((f"{n}.weight", each) for n, each in _matrices(reader, name, tensor))
+            else:
+                yield name, tensor
             continue
         for layer, matrix in _matrices(reader, name, entry.read()):
             weight = jq.quantize_weight(matrix, scheme, contract_axes=1)

@@ -85,7 +85,8 @@ def choose_layers(reader: Reader, skip: Sequence[str]) -> Choice:
         cause = f"the linear layers of {model_type} models cannot be told from their files"
         raise CheckpointError(reader.source_name, cause)
     try:
-        skipped = skipped_paths(skip, map(path_of, reader.entries))
+        # A tied head is in no file, but naming it is no mistake.
+        skipped = skipped_paths(skip, ["lm_head", *map(path_of, reader.entries)])
     except ValueError as error:
         raise UsageError(f"--{error}") from error
     of_experts = set()

@@ -71,6 +71,10 @@ def test_skip(architecture, convert, tmp_path, tiny_models):
     assert_transformers_runs(tmp_path / "out", random_model(architecture), skipped)
 
 
+def test_skip_may_name_a_tied_head(convert, tiny_models):
+    assert convert(tiny_models("qwen2"), "--skip", "lm_head") == ""
+
+
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "mixtral"])
 def test_fused_experts_are_written_one_by_one(architecture, convert, tmp_path):
     model = random_model(architecture)

@@ -27,6 +27,8 @@ from jaxquant.torch import (  # noqa: E402
 pytestmark = pytest.mark.only("torch")
 
 SMALL = {"vocab_size": 258, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+ROUTED = {**SMALL, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 32}
+ROUTED |= {"num_local_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 0}
 
 
 @torch.no_grad()
@@ -145,6 +147,70 @@ def test_conv1d_runs_in_8_bits_and_is_saved_in_float(tmp_path):
     with pytest.warns(UserWarning, match="compressed-tensors lacks these layers"):
         save_pretrained(model, tmp_path / "out")
     assert_close(logits(type(floats).from_pretrained(tmp_path / "out")), logits(floats), 0.05)
+
+
+def test_llama_4s_experts_are_in_8_bits_and_transformers_reads_them_in_any_form(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    floats = random_model("llama4_text", **ROUTED, intermediate_size_mlp=48)
+    source, exact = tmp_path / "float", logits(floats)
+    floats.save_pretrained(source)
+    model = from_pretrained(source, "fp8")
+    assert model.model.layers[0].feed_forward.experts[3].up_proj.weight_codes.shape == (48, 64)
+    save_pretrained(model, tmp_path / "a")
+    quantize_model(floats, "fp8", skip="*.router", extended=True)  # which leaves the experts
+    save_pretrained(floats, tmp_path / "b")
+    _cli.main(["convert", str(source), str(tmp_path / "c"), "--scheme=fp8", "--skip=*.experts"])
+    for folder in (tmp_path / name for name in "abc"):
+        theirs, notes = type(floats).from_pretrained(folder, output_loading_info=True)
+        assert not any(notes.values())
+        assert_close(logits(theirs), exact)
+        assert_close(logits(from_pretrained(folder)), exact)
+
+
+def qwen3_vl_moe():
+    text = {**ROUTED, "moe_intermediate_size": 48}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    return transformers.Qwen3VLMoeForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: random_model("granitemoe", **ROUTED),  # its stacks have other names in the file
+        lambda: random_model("aria_text", **SMALL, intermediate_size=48),  # they are [E, K, N]
+        qwen3_vl_moe,  # transformers looks at the parameters to see which way they lie
+    ],
+)
+def test_experts_that_transformers_reads_only_in_stacks_are_saved_and_restored(build, tmp_path):
+    build().save_pretrained(tmp_path / "float")
+    model = from_pretrained(tmp_path / "float", "fp8")
+    assert any(key.endswith("gate_up_proj_codes") for key in model.state_dict())
+    with pytest.warns(UserWarning, match="only fused"):
+        save_pretrained(model, tmp_path / "out")
+    assert_same_state(from_pretrained(tmp_path / "out"), model)
+
+
+def test_gpt_oss_experts_that_are_stored_one_by_one_are_interleaved_again(tmp_path):
+    floats = random_model("gpt_oss", **ROUTED)
+    floats.save_pretrained(tmp_path)
+    stored, experts = stored_in(tmp_path), "model.layers.0.mlp.experts"
+    for kind, suffix in {"weight": "", "bias": "_bias"}.items():
+        gate_up, down = (stored.pop(f"{experts}.{n}_proj{suffix}") for n in ("gate_up", "down"))
+        parts = {"gate": gate_up[..., ::2], "up": gate_up[..., 1::2], "down": down}
+        for part, stack in parts.items():
+            stored |= {f"{experts}.{j}.{part}_proj.{kind}": w.t() for j, w in enumerate(stack)}
+    save_file({k: w.contiguous() for k, w in stored.items()}, tmp_path / "model.safetensors")
+    assert_same_state(
+        from_pretrained(tmp_path, "int8").get_submodule(experts), floats.get_submodule(experts)
+    )
+
+
+def test_a_head_of_several_layers_stays_float(tmp_path):
+    config = transformers.RobertaConfig(**SMALL, intermediate_size=64)
+    transformers.RobertaForSequenceClassification(config).save_pretrained(tmp_path)
+    head = from_pretrained(tmp_path, "int8").classifier
+    assert type(head.dense) is type(head.out_proj) is torch.nn.Linear
 
 
 def test_a_tied_model_may_store_only_its_head(tmp_path):

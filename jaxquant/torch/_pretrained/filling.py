@@ -51,7 +51,9 @@ class Filler:
             return
 
         stored: dict[str, Any] = {name: self._reader.stored(name) for name in step.sources}
-        if is_fused(self._reader, first):
+        if step.regroups:  # codes are `[E, N, K]` on both sides
+            step = step._replace(converter=step.converter._replace(transposed=False))
+        elif is_fused(self._reader, first):
             step = step._replace(converter=None)
         values = step.run(lambda name: from_numpy(stored[name].values), self._skeleton)
         scales = step.run(lambda name: row_scales(_as_weight(stored[name])), self._skeleton)

@@ -1,5 +1,6 @@
 """Decides, from shapes alone, which layers of a model take 8-bit weights from which tensors."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ from jaxquant.torch._pretrained.renaming import Step
 from jaxquant.torch._survey import routers, survey
 
 _SCHEME_NAMES = {fields: name for name, fields in SCHEMES.items()}
+_HEAD = re.compile(r"classifier|head$|^cls$")
 
 
 class Plan(NamedTuple):
     layers: dict[str, tuple[Form, str]]  # by path: how each runs, and its scheme
     steps: list[Step]  # which fill those layers
-    dequantized: dict[str, Step]  # parameters that are stored in 8 bits and must run in float
+    floats: dict[str, Step]  # the float parameters that transformers cannot fill
+    dequantized: list[str]  # those of them that are stored in 8 bits
 
 
 def path_of(key: str) -> str:
@@ -30,7 +33,9 @@ def _heads(model: Any) -> set[str]:
     """The output embedding, and such layers as a classifier, which the outermost module holds."""
     output = model.get_output_embeddings()
     inside = set(output.modules()) if isinstance(output, nn.Module) else set()
-    inside |= {child for child in model.children() if isinstance(child, nn.Linear)}
+    for name, child in model.named_children():
+        if isinstance(child, nn.Linear) or _HEAD.search(name):
+            inside.update(child.modules())
     modules = model.named_modules(remove_duplicate=False)
     return {path for path, module in modules if module in inside}
 
@@ -52,7 +57,7 @@ def _stored_scheme(reader: Reader, step: Step, form: Form) -> str | None:
     if scheme is None or any(reader.schemes.get(name) != scheme for name in others):
         return None
     # A scale for each row would become one for each column.
-    if (step.transposes or form.transposed) and not is_fused(reader, first):
+    if (step.transposes or form.transposed) and not (step.regroups or is_fused(reader, first)):
         return None
     group = WEIGHT_BLOCK if scheme.weight_group == WEIGHT_BLOCK else PER_ROW
     return _SCHEME_NAMES[scheme.dtype, group]
@@ -105,9 +110,11 @@ def make_plan(model: Any, reader: Reader, steps: Sequence[Step], wanted: dict[st
         schemes |= dict.fromkeys(key for keys in mixed for key in keys)
 
     layers = {path_of(key): (forms[path_of(key)], s) for key, s in schemes.items() if s}
-    others = [step for step in steps if is_8_bit[step.key] and not schemes.get(step.key)]
+    others = [s for s in steps if (is_8_bit[s.key] or s.regroups) and not schemes.get(s.key)]
+    floats = {key: step for step in others for key in outputs[step.key]}
     return Plan(
         layers,
         [step for step in steps if schemes.get(step.key)],
-        {key: step for step in others for key in outputs[step.key]},
+        floats,
+        [key for key, step in floats.items() if is_8_bit[step.key]],
     )

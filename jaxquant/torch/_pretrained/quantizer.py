@@ -53,12 +53,11 @@ class JaxquantQuantizer(HfQuantizer):
         self._reader, quantization_config.reader = quantization_config.reader, None
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        # Llama 4's experts, which transformers holds one by one where they are stored so.
-        if any(not each.is_fused for each in self._reader.experts.values()):
-            for path, module in list(model.named_modules()):
-                patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
-                if patch:
-                    model.set_submodule(path, patch["module_name"](model.config.get_text_config()))
+        # Llama 4's experts become linear layers, as for transformers' own quantisers.
+        for path, module in list(model.named_modules()):
+            patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+            if patch:
+                model.set_submodule(path, patch["module_name"](model.config.get_text_config()))
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         """The first call that knows the names of the stored tensors in the model."""
@@ -90,7 +89,7 @@ class JaxquantQuantizer(HfQuantizer):
         expected = [*(self._ignored[0] or ()), r"rotary_emb\.inv_freq$", r"position_ids$"]
         unused = [name for name in unused if not re.search("|".join(expected), name)]
         warn_about(unused, f"{type(model).__name__} has no use for some stored tensors")
-        filled = {"_codes$", *map(re.escape, self._plan.dequantized)}
+        filled = {"_codes$", *map(re.escape, self._plan.floats)}
         model._keys_to_ignore_on_load_unexpected = {""}
         model._keys_to_ignore_on_load_missing = filled.union(self._ignored[1] or ())
         return weight_conversions
@@ -100,7 +99,7 @@ class JaxquantQuantizer(HfQuantizer):
             self._ignored
         )
         plan, filler = self._plan, Filler(model, self._skeleton, self._reader)
-        for step in {step.key: step for step in plan.dequantized.values()}.values():
+        for step in {step.key: step for step in plan.floats.values()}.values():
             filler.fill_floats(step)
         for step in progress(plan.steps, "Loading 8-bit layers"):
             filler.fill_layers(step)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import re
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from jaxquant._basics.groups import ACTIVATION_BLOCK, PER_ROW
 from jaxquant._basics.types import Array, Shape, dtype_name
@@ -22,6 +24,7 @@ from jaxquant.torch._extended import DOWN, GATE_UP, QuantizedExperts
 from jaxquant.torch._module import QuantizedModule
 from jaxquant.torch._pretrained.messages import warn_about
 from jaxquant.torch._pretrained.planning import path_of
+from jaxquant.torch._pretrained.regrouping import one_by_one
 from jaxquant.torch._pretrained.tensors import from_rows, row_scales, to_numpy
 from jaxquant.torch._probes import is_experts
 
@@ -61,6 +64,8 @@ class _Writer:
         # Without its record of how it was loaded, a model is saved in its architecture's own way.
         self._model = copy.copy(model)
         self._model._weight_conversions = None
+        # Some conversions ask for a weight's shape, and an 8-bit weight is no parameter.
+        self._model.get_parameter = lambda key: operator.attrgetter(key)(model)
 
         storable = nn.Linear, QuantizedExperts
         self._layers = {
@@ -79,6 +84,12 @@ class _Writer:
             for path, module in modules.items()
             if path not in layers and (isinstance(module, nn.Linear) or is_experts(module))
         ]
+        for path in list(floats):  # transformers reads Llama 4's experts only one by one
+            if type(modules[path]).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION:
+                for name in (GATE_UP, DOWN):
+                    matrices = one_by_one(path, name, self._state.pop(f"{path}.{name}").mT)
+                    self._state |= matrices
+                    floats += map(path_of, matrices)
         stored = self._revert(self._blanks([k for k in self._state if path_of(k) in floats]))
         self.floats = {path_of(key): tuple(w.shape) for key, w in stored.items() if w.ndim > 1}
         # transformers goes by its modules' names, and vLLM by those in the files.
@@ -98,10 +109,7 @@ class _Writer:
             if blank.ndim == 3:
                 self.splits_experts = True
                 module = path_of(name if name.endswith((GATE_UP, DOWN)) else key)
-                parts = [DOWN] if key.endswith(DOWN) else ["gate_proj", "up_proj"]
-                for index, expert in enumerate(others.pop(key)):
-                    names = (f"{module}.{index}.{part}.weight" for part in parts)
-                    matrices |= zip(names, expert.chunk(len(parts)), strict=True)
+                matrices |= one_by_one(module, key.rpartition(".")[2], others.pop(key))
         return matrices | self._revert(others)
 
     def _codes(self, keys: list[str]) -> Iterator[tuple[str, Codes]]:
