@@ -41,6 +41,11 @@ def _without(spec: AxisSpec, taken: AxisSpec) -> AxisSpec:
     return tuple(tuple(a for a in axes if not any(a in each for each in taken)) for axes in spec)
 
 
+def gather(array: Array, over: AxisSpec) -> Array:
+    """`array`, which none of these mesh axes shards any more."""
+    return _reshard(array, explicit_mesh(array), _without(spec_of(array), over))
+
+
 def unmark_reduced(array: Array) -> Array:
     """A `reduced` array needs an unreduced gradient, which the transpose of this reshard makes."""
     sharding = jax.typeof(array).sharding
