@@ -180,10 +180,10 @@ def run_layer(
         if layer.recipe.scheme is None:
             return layer.multiply(x, w, bias, fixed)
         return framework.with_float_backward(layer, x, w, bias, fixed)
+
+    def run(*operands: Any) -> Array:
+        return framework.with_8_bit_backward(layer, *operands[-4:])
+
     if sizes is not None or keywords or isinstance(x, Quantized):  # these may tie rows together
-        return framework.with_8_bit_backward(layer, x, w, bias, fixed)
-
-    def run(x: Array, w: Any, bias: Array | None, fixed: Any) -> Array:
-        return framework.with_8_bit_backward(layer, x, w, bias, fixed)
-
+        return framework.rowwise(run, run, (), x, w, bias, fixed)
     return framework.rowwise(run, run, x, w, bias, fixed)

@@ -65,6 +65,39 @@ def test_linear(kind, layout, scheme):
         } == {"s8"}
 
 
+@pytest.mark.parametrize("experts", [False, True])
+def test_blocks_that_gather_leave_the_type_of_a_scan_as_it_is(experts):
+    """No device has 128 tokens, or 128 channels."""
+    mesh, x, w, dy = meshes.make_mesh("explicit"), X[0, :24, :72], W[:72, :72], DY[0, :24, :72]
+    options = {"scheme": "fp8-block", "backward": "fp8-block"}
+
+    def step(x, w):
+        sizes = np.array([24], np.int32)
+        y = (
+            jq.ragged_linear(x, w[None], sizes, **options)
+            if experts
+            else jq.linear(x, w, **options)
+        )
+        return y, None
+
+    arrays = (dy, ()), (x, ("data", "model")), (w, ("model",))
+    scan = pull_back(lambda x, w: jax.lax.scan(step, x, w[None])[0])
+    got, _ = meshes.run(mesh, scan, *(meshes.shard(mesh, a, *s) for a, s in arrays))
+    assert_gradients(got, training.dense_gradients(x, w, dy, "fp8-block"))
+
+
+def test_a_vmap_over_the_mesh_axis_that_also_shards_the_weight():
+    mesh, x, w, dy = meshes.make_mesh("explicit"), X[:2, :8, :72], W[:40, :72], DY[:2, :8, :40]
+
+    def layers(x, w, bias):
+        return jax.vmap(lambda x, b: jq.linear(x, w, b, scheme="int8", backward="int8"))(x, bias)
+
+    arrays = (meshes.shard(mesh, a, "data") for a in (dy, x, w, dy[:, 0]))
+    got, _ = meshes.run(mesh, pull_back(layers), *arrays)
+    dx, dw = zip(*(training.dense_gradients(x[i], w, dy[i], "int8") for i in (0, 1)), strict=True)
+    assert_gradients(got, [np.stack(dx), sum(dw), dy.sum(1, np.float64)])
+
+
 def test_each_shard_of_shard_map_has_its_own_scales():
     mesh = meshes.make_mesh("auto")
     layer = jax.shard_map(
@@ -119,8 +152,9 @@ def test_moe_with_sharded_tokens_and_experts(kind):
         return (jq.moe(x, gate_up, down, ids, weights, scheme="int8", backward="int8") ** 2).sum()
 
     slopes, arguments = jax.grad(loss, (0, 1, 2, 4)), (x, gate_up, down, ids, weights)
-    specs = "data", "model", "model", "data", "data"
-    got, _ = meshes.run(mesh, slopes, *map(functools.partial(meshes.shard, mesh), arguments, specs))
+    specs = ("data",), ("model", None, "data"), ("model", "data"), ("data",), ("data",)  # FSDP too
+    arrays = (meshes.shard(mesh, a, *spec) for a, spec in zip(arguments, specs, strict=True))
+    got, _ = meshes.run(mesh, slopes, *arrays)
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(slopes)(*arguments)
     # Devices that sort their own tokens have their own scales over them.
