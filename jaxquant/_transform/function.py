@@ -17,6 +17,7 @@ from jaxquant._transform.params import plan, reasons_to_stay
 from jaxquant._transform.program import Program, check_function, dotted, is_weight, trace
 from jaxquant._transform.selection import objection
 from jaxquant._transform.uses import WITH_PARAMETERS
+from jaxquant._transform.variables import with_changes
 from jaxquant._transform.views import View
 
 
@@ -92,13 +93,14 @@ def quantize_fn(
 
     @functools.wraps(fn, updated=())
     def quantized(params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        program = trace(fn, params, args, kwargs)
+        call, finish = with_changes(fn, params, args, kwargs)
+        program = trace(call, params, args, kwargs)
         has_codes = any(map(is_weight, program.inputs))
         if scheme is not None:
             if has_codes:
                 raise TypeError("scheme quantises float weights, but params holds 8-bit ones")
             paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(params)]
-            return _train(program, recipe, paths, reasons_to_stay(params, paths, skip))
+            return finish(_train(program, recipe, paths, reasons_to_stay(params, paths, skip)))
         if backward is not None and not has_codes:
             raise TypeError("params holds float weights, so backward needs a scheme to go with it")
         if not has_codes:
@@ -112,6 +114,6 @@ def quantize_fn(
             path, _ = jax.tree.leaves_with_path((params, args, kwargs), is_weight)[place]
             return dotted(path[1:]) or "params"
 
-        return run(program, name_of, recipe)
+        return finish(run(program, name_of, recipe))
 
     return quantized

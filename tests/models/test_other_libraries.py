@@ -68,6 +68,21 @@ def test_a_scanned_linen_transformer_trains(on, axis, scheme):
     assert_close(kernels(jq.quantize_fn(loss, scheme, backward=scheme)), kernels(loss), "fp8")
 
 
+def test_an_nnx_model_in_training_keeps_its_dropouts_count_and_its_statistics(on):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def two_steps(transform):
+        rngs = nnx.Rngs(0)
+        norm, dropout = nnx.BatchNorm(40, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        model = nnx.Sequential(nnx.Linear(WIDTH, 40, rngs=rngs), norm, dropout)
+        step = nnx.jit(nnx.value_and_grad(transform(lambda model, x: (model(x) ** 2).sum())))
+        return [step(model, X)[0] for _ in range(2)], norm.mean[...]
+
+    got = two_steps(lambda loss: jq.quantize_fn(loss, "int8", backward="int8"))
+    for found, wanted in zip(got, two_steps(lambda loss: loss), strict=True):
+        assert_close(np.array(found), np.array(wanted), "int8")
+
+
 def test_an_equinox_model_makes_one_product_for_a_batch_and_trains_its_floats(on):
     eqx = pytest.importorskip("equinox")
 
