@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.shard_alike import shard_alike
 
 from jaxquant._api.quantized import Quantized, check_quantized, describe
 from jaxquant._api.weights import SCHEMES
 from jaxquant._basics import groups
 from jaxquant._basics.types import FLOATS, Array, dtype_name
+from jaxquant._jax.shard_alike import shard_alike
 from jaxquant._jax.sharding import explicit_sharding
 from jaxquant._transform.encode import encode
 from jaxquant._transform.program import dotted, is_array, is_weight
@@ -77,9 +77,7 @@ def in_place_of(old: Any, new: Array) -> Array:
         return jax.device_put(new, placement(old), may_alias=False)
     if (sharding := explicit_sharding(jax.typeof(old))) is not None:
         new = jax.sharding.reshard(new, sharding)
-    if jax.typeof(old).sharding.mesh.auto_axes:
-        # XLA would keep the trainer's sharding. The barrier lets it change that of an argument.
-        _, new = shard_alike(old, lax.optimization_barrier(new))
+    new = shard_alike(old, new)  # or XLA would keep the trainer's sharding
     # XLA drops this choice. But `jit` reuses the memory of a donated argument only if it is read.
     return lax.select(False, old, new)
 
