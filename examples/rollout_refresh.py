@@ -20,6 +20,10 @@ def policy(params, prompts):
     return jax.nn.log_softmax(x @ params["head"])
 
 
+# The head stays in float, since int8 would round most of its gradient to zero.
+trained_policy = jq.quantize_fn(policy, "int8", backward="int8", skip="head")
+
+
 def initial_params(key):
     shapes = {"up": (WIDTH, 2 * WIDTH), "down": (2 * WIDTH, WIDTH), "head": (WIDTH, VOCABULARY)}
     keys = iter(jax.random.split(key, 4))
@@ -36,7 +40,7 @@ def roll_out(qparams, prompts, key):
 @functools.partial(jax.jit, donate_argnums=0)
 def train(params, prompts, answers, rewards):
     def loss(params):
-        log_probabilities = jq.quantize_fn(policy, "int8", backward="int8")(params, prompts)
+        log_probabilities = trained_policy(params, prompts)
         chosen = jnp.take_along_axis(log_probabilities, answers[:, None], axis=1)[:, 0]
         return -jnp.mean((rewards - rewards.mean()) * chosen)
 
@@ -49,7 +53,7 @@ refresh = jax.jit(jq.requantize, donate_argnums=0)
 
 def main():
     params, prompts = initial_params(jax.random.key(0)), jnp.arange(BATCH) % VOCABULARY
-    qparams, report = jq.quantize_params(policy, params, prompts, scheme="int8")
+    qparams, report = jq.quantize_params(policy, params, prompts, scheme="int8", skip="head")
     print(report)
     for step in range(STEPS):
         answers, rewards = roll_out(qparams, prompts, jax.random.key(step))

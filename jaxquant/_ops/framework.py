@@ -23,6 +23,8 @@ NO_GRADIENT_MESSAGE = (
 
 def no_gradient_message(operation: Operation, wanted: Iterable[str]) -> str:
     """For a gradient with respect to the inputs that are named in `wanted`."""
+    if operation.name in ("measure_lines", "quantize_both_ways"):
+        return "a layer with `backward` has no second derivative: leave that argument out"
     roles = {operation.inputs[name].role for name in wanted}
     if roles & {Role.DATA_SCALE, Role.WEIGHT_SCALE}:
         subject = "a scale"

@@ -113,7 +113,7 @@ def test_products_saveable(on, options):
 def test_a_second_derivative_is_refused_and_never_zero(on):
     x, w = on.put((X[0], W[0]))
     dw = jax.grad(lambda x, w: layer(x, w).sum(), 1)
-    with pytest.raises(TypeError, match="has no gradient"):
+    with pytest.raises(TypeError, match="no second derivative"):
         jax.grad(lambda x: dw(x, w).sum())(x)
 
 
