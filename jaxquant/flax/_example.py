@@ -1,6 +1,7 @@
 """`quantize_model` with an example: finds the weights of any layer by tracing the model's call."""
 
 import dataclasses
+import gc
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,6 +56,7 @@ def quantize_by_example(model: Any, scheme: str, skip: str | Iterable[str], exam
             f"example needs a model with a __call__, which {type(model).__name__} lacks"
         )
     forms, report = _plan(model, scheme, skip, example)
+    gc.collect()  # tracing leaves reference cycles, which would keep the float weights alive
     holders = _graph.holders_in([model])
     if not hasattr(model, "_calls_in_8_bits"):
         object.__setattr__(model, "__class__", class_in_8_bits(model.__class__))
