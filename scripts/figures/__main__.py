@@ -28,8 +28,8 @@ def main() -> None:
         if not records:
             raise ValueError(f"{arguments.results} has no results of {', '.join(pages.MACHINES)}")
         texts = {path: pages.filled(path.read_text("utf-8"), records) for path in arguments.pages}
-        if pages.SWEEP in records:
-            chart.draw(records[pages.SWEEP], arguments.chart, pages.chart_source(arguments.results))
+        if pages.GPU in records:
+            chart.draw(records[pages.GPU], arguments.chart, pages.chart_source(arguments.results))
         for path, text in texts.items():
             with replacing(path) as draft:
                 draft.write_text(text, "utf-8")

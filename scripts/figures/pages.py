@@ -13,10 +13,8 @@ from jaxquant._cli.benchmark.record import Record
 
 from .tables import SECTIONS
 
-GPU = "h200"
-SWEEP = "h200-sweep"  # the source of the README's headline and chart
-_ONE_SUITE = ("h100-sweep", "h200-experts", "h200-quantize", "h200-decoder", "avx2-experts")
-MACHINES = (GPU, SWEEP, "amx", "avx2", *_ONE_SUITE)
+GPU = "h200"  # the source of the README's headline and chart
+MACHINES = GPU, "h100", "amx", "avx2"
 
 _END = "<!-- end -->"
 _SECTION = re.compile(
@@ -40,7 +38,7 @@ def read_results(folder: Path) -> dict[str, Record]:
 
 
 def chart_source(folder: Path) -> str:
-    name = f"{SWEEP}.json"
+    name = f"{GPU}.json"
     return f"{name}, SHA-256 {hashlib.sha256((folder / name).read_bytes()).hexdigest()}"
 
 

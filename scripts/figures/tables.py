@@ -11,9 +11,8 @@ from jaxquant._cli.benchmark.linear_suite import BFLOAT16
 from jaxquant._cli.benchmark.matmul_suite import BLOCK, FAST, SCALED_MM
 from jaxquant._cli.benchmark.quantize_suite import COMPILE
 from jaxquant._cli.benchmark.record import Entry, Record
-from jaxquant._cli.benchmark.results import Failure, Outcome, Size
 
-from . import experts, sweep
+from . import experts, models, sweep, training
 from .cells import (
     Pair,
     amount,
@@ -134,33 +133,6 @@ def _overhead(record: Record) -> str:
     return table(["What", "M×N×K", "µs", "Peer", "Its µs", "Ratio"], rows)
 
 
-def _decoder(record: Record) -> str:
-    def figure(entry: Entry, outcome: Outcome) -> str:
-        if isinstance(outcome, Failure):
-            return outcome.status
-        if isinstance(outcome, Size):
-            return f"{number(outcome.megabytes / 1e3)} GB"
-        return f"{number(math.prod(entry.shape) / outcome.microseconds * 1e6)} tokens/s"
-
-    def task(entry: Entry) -> str:
-        if not entry.shape:
-            return "memory of the linear layers"
-        batch, tokens = entry.shape
-        return f"decoding, batch {batch}" if tokens == 1 else f"prefill of {tokens:,} tokens"
-
-    cases = list(pairs(suite(record, "decoder")).values())
-    (peer,) = cases[0][0].peers
-    rows = (
-        [
-            task(pair[0]),
-            figure(pair[0], pair[0].peers[peer]),
-            *(f"{figure(entry, entry.ours)} ({ratios([entry], peer)})" for entry in pair),
-        ]
-        for pair in cases
-    )
-    return table(["", peer, *(entry.variant.split()[-1] for entry in cases[0])], rows)
-
-
 def _read_bandwidth(entries: Sequence[Entry]) -> str:
     for entry in entries:
         if (share := entry.ratios.get(READ)) and isinstance(entry.ours, Timing):
@@ -191,15 +163,19 @@ def _cpu(record: Record) -> str:
 SECTIONS: dict[str, Callable[[Record], str]] = {
     "run": _provenance,
     "headline": sweep.headline,
-    "bands": lambda record: f"{_provenance(record)}\n\n{sweep.bands(record)}",
+    "bands": sweep.bands,
     "layers": sweep.layers,
     "quantize": _quantize,
     "products": _products,
     "overhead": _overhead,
-    "decoder": _decoder,
+    "decoder": models.decoder,
+    "moe-decoder": models.moe_decoder,
+    "transform": models.transform,
+    "training": training.layers,
+    "other-training": training.others,
     "cpu": _cpu,
-    "moe": lambda record: f"{_provenance(record)}\n\n{experts.layers(record)}",
+    "moe": experts.layers,
     "other-moe": experts.others,
     "ragged": experts.products,
-    "stream": lambda record: f"{_provenance(record)}\n\n{experts.stream(record)}",
+    "stream": experts.stream,
 }

@@ -13,7 +13,7 @@ from jaxquant._cli.benchmark import machine, record
 from jaxquant._cli.benchmark.cases import Setting
 from jaxquant._cli.benchmark.clock import Timing
 from jaxquant._cli.benchmark.results import Failure, Size, make_row
-from jaxquant._cli.benchmark.suites import cases_of
+from jaxquant._cli.benchmark.suites import SUITES, cases_of
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "docs/results", ROOT / "docs/performance.md"
@@ -25,11 +25,19 @@ from figures import pages  # noqa: E402
 def test_the_docs_show_the_stored_results():
     """`python -m scripts.figures` brings them up to date."""
     records = pages.read_results(RESULTS)
-    assert {pages.GPU, pages.SWEEP, "amx", "avx2"} <= records.keys()
+    assert tuple(records) == pages.MACHINES
     for path in (PAGE, ROOT / "README.md"):
         text = path.read_text("utf-8")
         assert text == pages.filled(text, records)
     assert pages.chart_source(RESULTS).encode() in (ROOT / "docs/speed.png").read_bytes()
+
+
+SUITES_OF = {
+    "h200": SUITES,
+    "h100": ["sweep"],
+    "amx": ["cpu", "decoder"],
+    "avx2": ["cpu", "decoder", "experts"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +56,7 @@ def results(tmp_path_factory):
 
     for name in pages.MACHINES:
         gpu = name.startswith("h")
-        usual = ["matmul", "linear", "overhead"] if gpu else ["cpu", "decoder"]
-        cases = cases_of(name.split("-")[1:] or usual, Setting(gpu, torch=True))
+        cases = cases_of(SUITES_OF[name], Setting(gpu, torch=True))
         rows = [make_row(c, {each: outcome(c, each) for each in c.contestants}) for c in cases]
         device = "NVIDIA H200" if gpu else machine.processor()
         header = {"command": "jaxquant bench", **machine.describe(device), "finished": True}
@@ -66,7 +73,7 @@ def run_tool(monkeypatch, *arguments):
 def test_the_tool_writes_the_tables_and_the_chart(results, tmp_path, monkeypatch):
     page, chart = tmp_path / "page.md", tmp_path / "chart.png"
     page.write_text(
-        PAGE.read_text("utf-8") + "<!-- h200-sweep headline -->\n<!-- end -->\nAfter.", "utf-8"
+        PAGE.read_text("utf-8") + "<!-- h200 headline -->\n<!-- end -->\nAfter.", "utf-8"
     )
     run_tool(monkeypatch, page, "--results", results, "--chart", chart)
     text = page.read_text("utf-8")
@@ -81,17 +88,24 @@ def test_the_tool_writes_the_tables_and_the_chart(results, tmp_path, monkeypatch
     assert pages.chart_source(results).encode() in chart.read_bytes()
 
 
-@pytest.mark.parametrize("name", [name for name in pages.MACHINES if "h200" in name] + ["avx2"])
+@pytest.mark.parametrize("name", ["h200", "avx2"])
 def test_every_case_is_on_the_page_and_so_is_its_failure(name, results):
     whole = pages.read_results(results)[name]
-    text = PAGE.read_text("utf-8")
-    assert "wrong" not in pages.filled(text, {name: whole})
-    for index, entry in list(enumerate(whole.entries))[:: 31 if name == pages.SWEEP else 1]:
+    sections = [
+        pages.SECTIONS[s] for s in re.findall(rf"<!-- {name} (\S+)", PAGE.read_text("utf-8"))
+    ]
+    assert not any("wrong" in section(whole) for section in sections)
+    for index, entry in enumerate(whole.entries):
+        if (entry.suite == "sweep" and index % 31) or entry.variant.startswith("toy"):
+            continue
         entries = list(whole.entries)
         entries[index] = entry._replace(
             ours=Failure("wrong", ""), ratios=dict.fromkeys(entry.peers)
         )
-        assert "wrong" in pages.filled(text, {name: whole._replace(entries=entries)}), entry
+        spoilt = whole._replace(entries=entries)
+        found = next((section for section in sections if "wrong" in section(spoilt)), None)
+        assert found, entry
+        sections.sort(key=lambda section: section is not found)  # it likely has the next one too
 
 
 @pytest.mark.parametrize(
