@@ -91,14 +91,14 @@ def pack_with_cache(w: Quantized | Array, cache_size: int) -> Packed:
     n, k = w.shape[-2:]
     values, sums = framework.asarray(w.values if isinstance(w, Quantized) else w), None
     in_panels = framework.is_on_one_cpu(values)  # only rows can be sharded
-    if isinstance(w, Quantized):
-        if aligned_depth(k) != k and not in_panels:
+    if isinstance(w, Quantized) and not in_panels:
+        if aligned_depth(k) != k:
             values = framework.pad(values, (*w.shape[:-1], aligned_depth(k)))
         values = framework.copy(values)  # as the scales are, or a change would reach only a part
-        if dtype_name(w.dtype) == INT8:
-            (sums,) = framework.run(SUM_ROWS, NoOptions(), values=values)
+    if dtype_name(w.dtype) == INT8:
+        (sums,) = framework.run(SUM_ROWS, NoOptions(), values=values)
     if in_panels:
-        values = framework.copy(layouts.to_panels(values, framework.pad))
+        values = framework.to_panels(values)
     if isinstance(w, Quantized):
         values = Quantized._unflatten((w.group,), (values, framework.copy(w.scale), None))
     return Packed._unflatten((k, n if in_panels else None, cache_size), (values, sums))

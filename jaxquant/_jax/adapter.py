@@ -18,7 +18,10 @@ from jaxquant._jax import (
     sharding,
     training,
 )
+from jaxquant._ops import layouts
 from jaxquant._ops.framework import Framework
+
+_to_panels = jax.jit(layouts.to_panels, static_argnames="pad")  # or each step copies the weight
 
 
 class Jax(Framework):
@@ -78,6 +81,9 @@ class Jax(Framework):
 
     def copy(self, array: Array) -> Array:
         return jnp.copy(array)
+
+    def to_panels(self, weight: Array) -> Array:
+        return _to_panels(weight, self.pad)
 
     def pick(self, stack: Array, index: Array | None) -> Array:
         if index is None:

@@ -199,6 +199,9 @@ class Framework(Protocol):
     def copy(self, array: Array) -> Array:
         """The same values in memory of their own, which a product reads in place."""
 
+    def to_panels(self, weight: Array) -> Array:
+        """The weight in the CPU's panels, in memory of its own."""
+
     def float_linear(
         self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str
     ) -> Array: ...

@@ -10,6 +10,7 @@ import torch
 from jaxquant._basics import pytrees
 from jaxquant._basics.arguments import in_float32_range
 from jaxquant._basics.types import Array, Shape
+from jaxquant._ops import layouts
 from jaxquant._ops.framework import Framework
 from jaxquant._ops.operation import Operation
 from jaxquant._torch import (
@@ -101,6 +102,9 @@ class Torch(Framework):
 
     def copy(self, array: Array) -> Array:
         return array.clone(memory_format=torch.contiguous_format)
+
+    def to_panels(self, weight: Array) -> Array:
+        return self.copy(layouts.to_panels(weight, self.pad))
 
     def float_linear(
         self, x: Array, w: Array, bias: Array | None, index: Array | None, out_dtype: str

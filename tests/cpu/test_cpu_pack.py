@@ -39,6 +39,17 @@ def test_packing_takes_little_more_memory(on, kind):
     assert plain <= packed <= 1.1 * plain
 
 
+@pytest.mark.only("torch")
+def test_a_strided_weight_is_packed_as_its_copy_is(on):
+    a, b = data.operands("int8_zero_point", 3, 70, 131)
+    expected = on.call(jq.scaled_matmul, a, b)
+    spaced = on.put(np.repeat(b.values, 2, axis=1))[:, ::2]
+    cropped = on.put(np.pad(b.values, ((0, 0), (3, 5))))[:, 3:-5]
+    for values in (on.put(b.values.T).T, spaced, cropped):
+        packed = jq.pack(jq.Quantized(values, on.put(b.scale)))
+        assert_same_bits(on.call(jq.scaled_matmul, a, packed), expected)
+
+
 @pytest.mark.parametrize("kind", ["int8", "bfloat16"])
 def test_a_packed_weight_that_was_cut_is_refused(on, kind):
     cut = trees(on).tree_map(
