@@ -1,5 +1,6 @@
 """Runs each test on every framework and device: see the `on` fixture."""
 
+import gc
 import math
 import os
 import time
@@ -95,6 +96,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group("large"))
         if item.get_closest_marker("real_model") and hasattr(config, "workerinput"):
             item.add_marker(pytest.mark.xdist_group("real_model"))  # which makes the checkpoints
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_old_objects():
+    """JAX keeps every program that it has compiled, and a collection would take seconds on them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -111,9 +111,8 @@ def test_rms_norm_of_any_values(on, producer, shape, dtype):
 @pytest.mark.parametrize("producer", NORMS)
 def test_a_normed_row_has_the_same_bits_in_any_batch(on, producer, width, dtype):
     """On a GPU the batch chooses the layout; on the CPU, only which thread takes a row."""
-    rows, batches = (
-        (384, (1, 16, 384, 900, 4096, 36_000)) if on.platform == "cuda" else (4, (1, 90))
-    )
+    on_gpu = on.platform == "cuda"
+    rows, batches = (384, (1, 16, 384, 900, 4096, 36_000)) if on_gpu else (90, (1,))
     pattern = data.floats((rows, width), dtype)
     weight = on.put(data.floats((width,), dtype, seed=1))
 
