@@ -82,3 +82,11 @@ def ratios(pair: Pair, peer: str) -> str:
         return f"peer {amount(entry.peers[peer])}"
 
     return _each(pair, cell)
+
+
+COMPARISON_HEADS = "µs", "Peer", "Its µs", "Ratio"
+
+
+def comparison(pair: Pair, peer: str, label: str | None = None) -> list[str]:
+    """The cells under `COMPARISON_HEADS`. Without a label, the peer's name is set as code."""
+    return [our_times(pair), label or f"`{peer}`", peer_times(pair, peer), ratios(pair, peer)]

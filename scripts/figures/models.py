@@ -7,7 +7,7 @@ from jaxquant._cli.benchmark.cases import COPY
 from jaxquant._cli.benchmark.record import Entry, Record
 from jaxquant._cli.benchmark.results import Failure, Outcome, Size
 
-from .cells import number, our_times, pairs, peer_times, ratios, suite, table
+from .cells import COMPARISON_HEADS, comparison, number, pairs, ratios, suite, table
 
 
 def _figure(entry: Entry, outcome: Outcome) -> str:
@@ -58,8 +58,7 @@ def transform(record: Record) -> str:
     def row(entry: Entry) -> list[str]:
         (peer,), (layers, what) = entry.peers, entry.variant.split()
         what = f"a pass of {entry.shape[0]:,}" if entry.shape else what
-        times = our_times([entry]), peer, peer_times([entry], peer), ratios([entry], peer)
-        return [layers, what, *times]
+        return [layers, what, *comparison([entry], peer, label=peer)]
 
-    heads = ["Layers", "What", "µs", "Peer", "Its µs", "Ratio"]
+    heads = ["Layers", "What", *COMPARISON_HEADS]
     return table(heads, map(row, suite(record, transform_suite.SUITE)))

@@ -14,8 +14,10 @@ from jaxquant._cli.benchmark.record import Entry, Record
 
 from . import experts, models, sweep, training
 from .cells import (
+    COMPARISON_HEADS,
     Pair,
     amount,
+    comparison,
     dimensions,
     mean,
     number,
@@ -119,18 +121,11 @@ def _products(record: Record) -> str:
 
 def _overhead(record: Record) -> str:
     rows = (
-        [
-            _OVERHEADS.get(kind, kind),
-            dimensions(shape),
-            our_times(pair),
-            f"`{peer}`",
-            peer_times(pair, peer),
-            ratios(pair, peer),
-        ]
+        [_OVERHEADS.get(kind, kind), dimensions(shape), *comparison(pair, peer)]
         for (shape, kind), pair in pairs(suite(record, "overhead")).items()
         for peer in pair[0].peers
     )
-    return table(["What", "M×N×K", "µs", "Peer", "Its µs", "Ratio"], rows)
+    return table(["What", "M×N×K", *COMPARISON_HEADS], rows)
 
 
 def _read_bandwidth(entries: Sequence[Entry]) -> str:

@@ -6,7 +6,19 @@ from jaxquant._cli.benchmark.linear_suite import BFLOAT16
 from jaxquant._cli.benchmark.record import Record
 from jaxquant._cli.benchmark.training_suite import FLAX, SUITE
 
-from .cells import Pair, dimensions, mean, our_times, pairs, peer_times, ratios, suite, table
+from .cells import (
+    COMPARISON_HEADS,
+    Pair,
+    comparison,
+    dimensions,
+    mean,
+    our_times,
+    pairs,
+    peer_times,
+    ratios,
+    suite,
+    table,
+)
 
 
 def _parts(record: Record, part: str) -> list[Pair]:
@@ -29,9 +41,8 @@ def layers(record: Record) -> str:
 def others(record: Record) -> str:
     def row(what: str, pair: Pair) -> list[str]:
         (peer,) = pair[0].peers
-        times = our_times(pair), f"`{peer}`", peer_times(pair, peer), ratios(pair, peer)
-        return [what, dimensions(pair[0].shape), *times]
+        return [what, dimensions(pair[0].shape), *comparison(pair, peer)]
 
     rows = [row(pair[0].variant.split()[0], pair) for pair in _parts(record, "ragged")]
     rows += [row("four blocks", pair) for pair in _parts(record, "blocks")]
-    return table(["What", "Shape", "µs", "Peer", "Its µs", "Ratio"], rows)
+    return table(["What", "Shape", *COMPARISON_HEADS], rows)
