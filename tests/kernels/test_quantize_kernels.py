@@ -99,6 +99,21 @@ def test_norm_of_more_rows_than_the_chip_holds_at_once(on, shape, dtype):
 
 
 @pytest.mark.sanitize
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("producer", data.FUSED)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2400, 1025), "float16"), ((900, 4099), "bfloat16"), ((290, 15363), "bfloat16")],
+    ids=str,
+)
+def test_more_unaligned_rows_than_the_chip_holds_at_once(on, shape, dtype, producer):
+    """Blocks take unequal numbers of rows, through shared memory."""
+    modes = [data.RULES[name] for name in ("int8_static", "int8_row", "fp8_group128")]
+    modes.append(data.RULES["fp8_row"] | {"amax_limit": np.array(0.75, "float32")})
+    check_producer(on, producer, data.producer_inputs(producer, shape, dtype), modes)
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("producer", data.PRODUCERS)
 @pytest.mark.parametrize("width", [1025, 1030, 1031, 1562, 5137, 9001])
 def test_rows_that_start_at_every_alignment(on, width, producer):

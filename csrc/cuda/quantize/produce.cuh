@@ -105,6 +105,24 @@ __device__ __forceinline__ void load_inputs(const QuantizeParams& p,
   }
 }
 
+// Makes one input of two, and stores it if it is a residual sum.
+template <Producer kProducer, class T, int kCount, Form kForm>
+__device__ __forceinline__ void join_inputs(const QuantizeParams& p, Pass pass,
+                                            const Share<kCount, kForm>& share,
+                                            Chunk<T> (&x)[kCount],
+                                            const Chunk<T> (&second)[kCount]) {
+  if constexpr (has_two_inputs(kProducer)) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = kProducer == Producer::kSiluMul ? silu_mul(x[i], second[i])
+                                             : combine(x[i], second[i], Add{});
+    }
+  }
+  if constexpr (kProducer == Producer::kAddRmsNorm) {
+    if (pass != Pass::kMeasure) share.store(p.sum.row<T>(share.row), x);
+  }
+}
+
 template <class T, Producer kProducer, int kCount, Form kForm>
 __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout& layout, Pass pass,
                                         const Share<kCount, kForm>& share, Chunk<T> (&x)[kCount]) {
@@ -114,16 +132,7 @@ __device__ __forceinline__ void produce(const QuantizeParams& p, const RowLayout
   }
   Chunk<T> second[kCount];
   load_inputs<has_two_inputs(kProducer)>(p, share, x, second);
-  if constexpr (has_two_inputs(kProducer)) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      x[i] = kProducer == Producer::kSiluMul ? silu_mul(x[i], second[i])
-                                             : combine(x[i], second[i], Add{});
-    }
-  }
-  if (kProducer == Producer::kAddRmsNorm && pass != Pass::kMeasure) {
-    share.store(p.sum.row<T>(share.row), x);
-  }
+  join_inputs<kProducer>(p, pass, share, x, second);
   if constexpr (normalises(kProducer)) {
     // A weight loaded early costs no time, but takes registers from other rows in flight.
     constexpr bool kLoadsEarly = (kForm == Form::kBlockTeams && kCount <= 4) || is_shifted(kForm);

@@ -30,7 +30,7 @@ int preferred_chunks(const QuantizeParams& p, const Device& device, Form form) {
   return long_norm || !has_aligned_rows(form) ? 8 : 4;
 }
 
-RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
+RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form, int wanted_chunks) {
   const Grouping& g = p.grouping;
   const bool norm = normalises(p.producer);
   const int lead = has_aligned_rows(form) || is_shifted(form) || norm ? 0
@@ -42,7 +42,7 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
 
   // Threads that share a row should fit in one block. Failing that, small blocks pack best.
   const int most_chunks = max_chunks(p.producer, p.x.dtype, form);
-  int chunks = std::min(most_chunks, preferred_chunks(p, device, form));
+  int chunks = std::min(most_chunks, wanted_chunks);
   if (shares_row) {
     const auto fits = [&](int threads) { return p.columns + lead <= chunks * kChunk * threads; };
     while (chunks < most_chunks && !fits(max_threads)) chunks *= 2;
@@ -83,17 +83,36 @@ RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
   return layout;
 }
 
+RowLayout lay_out(const QuantizeParams& p, const Device& device, Form form) {
+  return lay_out(p, device, form, preferred_chunks(p, device, form));
+}
+
+// Of a persistent kernel, on one multiprocessor.
+int blocks_with_registers(const RowLayout& layout) {
+  constexpr int kSchedulers = 4, kRegistersOfEach = 16 * 1024;
+  constexpr int kWarps = kSchedulers * (kRegistersOfEach / (kPersistentRegisters * kWarpSize));
+  return kWarps * kWarpSize / layout.threads;
+}
+
 // The blocks that fit on the chip at once, or 0 where the persistent kernel gains nothing: for few
 // rows, for threads with more chunks, and with a residual, whose loads keep memory busy anyway.
 int count_persistent_blocks(const QuantizeParams& p, const Device& device,
                             const RowLayout& layout) {
-  constexpr int kSchedulers = 4, kRegistersOfEach = 16 * 1024;
-  constexpr int kWarps = kSchedulers * (kRegistersOfEach / (kPersistentRegisters * kWarpSize));
-  const int resident = kWarps * kWarpSize / layout.threads;
+  const int resident = blocks_with_registers(layout);
   const int blocks = resident * device.multiprocessors;
   const bool suits =
       p.producer == Producer::kRmsNorm && layout.chunks == kNormChunks && !is_shifted(layout.form);
   return suits && resident > 1 && p.rows > blocks ? blocks : 0;
+}
+
+// For shifted rows, if there are more of them than blocks that fit on the chip at once.
+std::optional<RowLayout> lay_out_buffered(const QuantizeParams& p, const Device& device,
+                                          Form form) {
+  if (!device.hopper() || !is_buffered(p.producer, form)) return std::nullopt;
+  RowLayout layout = lay_out(p, device, form, kNormChunks);
+  if (layout.blocks_per_row > 1) return std::nullopt;
+  layout.persistent_blocks = blocks_with_registers(layout) * device.multiprocessors;
+  return p.rows > layout.persistent_blocks ? std::optional(layout) : std::nullopt;
 }
 
 // Short rows have enough blocks in flight, and only lose by it.
@@ -135,6 +154,7 @@ std::optional<RowLayout> lay_out_common_case(const QuantizeParams& p, const Devi
   const Form form = aligned  ? (groups ? Form::kGroupTeams : Form::kBlockTeams)
                     : groups ? Form::kShiftedGroupTeams
                              : unaligned_block_form(p);
+  if (const auto buffered = lay_out_buffered(p, device, form)) return buffered;
   RowLayout layout = lay_out(p, device, form);
   const bool shares_row = normalises(p.producer) || (row_by_row && has_block_teams(form));
   if (shares_row && layout.blocks_per_row > 1) return std::nullopt;
@@ -153,6 +173,12 @@ RowLayout lay_out_rows(const QuantizeParams& p, const Device& device) {
     if (!normalises(p.producer) || layout.cluster == layout.blocks_per_row) return layout;
   }
   return lay_out(p, device, Form::kUnaligned);
+}
+
+int shared_bytes_for(const QuantizeParams& p, const RowLayout& layout) {
+  if (!is_shifted(layout.form)) return 0;
+  const int buffered_rows = layout.persistent_blocks ? 1 + has_two_inputs(p.producer) : 0;
+  return layout.threads / kWarpSize * kStagingBytes + buffered_rows * buffered_row_bytes(p.columns);
 }
 
 bool rows_fit_one_pass(const QuantizeParams& p, const Device& device) {

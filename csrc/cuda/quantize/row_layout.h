@@ -39,6 +39,9 @@ constexpr bool has_block_teams(Form form) { return is_common(form) && !has_group
 // The shared memory of each warp in a shifted form: four 16-bit chunks a lane, and room to overrun.
 inline constexpr int kStagingBytes = 2048 + 32;
 
+// The shared memory for a 16-bit row in a `RowBuffer`, with room to shift it.
+JQ_INLINE constexpr int buffered_row_bytes(int columns) { return round_up(2 * columns, 16) + 16; }
+
 // In `kUnalignedBlockTeams`, a row's first and last eight elements are chunks of their own. They
 // overlap the chunks in between, whose codes are aligned; doing an element twice changes neither a
 // range nor a code.
@@ -75,6 +78,13 @@ constexpr int max_chunks(Producer producer, DType dtype, Form form) {
   return producer == Producer::kPlain || form == Form::kBlockTeams ? 8 : 4;
 }
 
+// Whether there is a `buffered_row_kernel`, whose threads have `kNormChunks` chunks.
+constexpr bool is_buffered(Producer producer, Form form) {
+  return normalises(producer) ? is_shifted(form) : form == Form::kShiftedBlockTeams;
+}
+
 RowLayout lay_out_rows(const QuantizeParams& params, const Device& device);
+
+int shared_bytes_for(const QuantizeParams& params, const RowLayout& layout);
 
 }  // namespace jq::cuda

@@ -6,6 +6,7 @@
 #include "cuda/quantize/encode.cuh"
 #include "cuda/quantize/produce.cuh"
 #include "cuda/quantize/range.cuh"
+#include "cuda/quantize/row_buffer.cuh"
 
 namespace jq::cuda {
 
@@ -108,8 +109,50 @@ __global__ void __maxnreg__(kPersistentRegisters)
   }
 }
 
+// Many rows that are not aligned. Shifting leaves no registers for the next row, so that waits in
+// shared memory while each block loops over rows.
+template <class T, Producer kProducer, Form kForm>
+__global__ void __maxnreg__(kPersistentRegisters)
+    buffered_row_kernel(const CommonArguments arguments) {
+#if __CUDA_ARCH__ == 900
+  auto [p, layout, pass, release] = arguments.unpack(kProducer);
+  Share<kNormChunks, kForm> share(p, layout, false);
+  using Buffer = RowBuffer<T, 1 + has_two_inputs(kProducer)>;
+  __shared__ uint64_t filled;
+  Buffer buffer(p, reinterpret_cast<typename Buffer::Barrier&>(filled));
+  begin_kernel(release);
+
+  if (threadIdx.x == 0) buffer.fetch(share.row);
+  Chunk<T> x[kNormChunks], second[kNormChunks], weight[kNormChunks];
+  if (normalises(kProducer)) {
+    share.load(static_cast<const T*>(p.weight.data), weight);
+    share.load_edges(static_cast<const T*>(p.weight.data), weight);
+  }
+  const ScalerInputs given = {measures<kForm>(pass) ? 0.0f : *p.scale};
+  p.bounds = p.amax_bounds();  // read once for all the rows
+  p.amax_limit = nullptr;
+#pragma unroll 1
+  for (; share.row < unsigned(p.rows); share.row += gridDim.y) {
+    buffer.take(share, x, second);
+    __syncthreads();  // which also frees the reductions' shared memory
+    const unsigned next_row = share.row + gridDim.y;
+    if (threadIdx.x == 0 && next_row < unsigned(p.rows)) buffer.fetch(next_row);
+    join_inputs<kProducer>(p, pass, share, x, second);
+    if constexpr (normalises(kProducer)) {
+      normalise(p, layout, share, x, [&](int i, const Chunk<T>& normed) {
+        return combine(normed, weight[i], Multiply{});
+      });
+    }
+    quantize_share(p, layout, pass, share, given, x);
+  }
+#endif
+}
+
 template <class T, Producer kProducer, Form kForm>
 auto kernel_for(const RowLayout& layout) {
+  if constexpr (is_buffered(kProducer, kForm)) {
+    if (layout.persistent_blocks) return buffered_row_kernel<T, kProducer, kForm>;
+  }
   if constexpr (kProducer == Producer::kRmsNorm && is_common(kForm) && !is_shifted(kForm)) {
     if (layout.persistent_blocks) return persistent_norm_kernel<T, kForm>;
   }
@@ -133,7 +176,7 @@ inline Grid grid_for(const QuantizeParams& p, const RowLayout& layout) {
   const int64_t layers = ceil_div(blocks_down, kMaxGridRows);
   return {.blocks = layout.blocks_per_row,
           .threads = dim3(layout.threads, layout.rows_per_block),
-          .shared_bytes = is_shifted(layout.form) ? layout.threads / kWarpSize * kStagingBytes : 0,
+          .shared_bytes = shared_bytes_for(p, layout),
           .cluster = layout.cluster,
           .blocks_y = unsigned(ceil_div(blocks_down, layers)),
           .blocks_z = unsigned(layers)};
