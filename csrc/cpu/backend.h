@@ -16,8 +16,8 @@ class CpuBackend {
   template <class Params>
   Status run(const Params& params) const;
 
-  Status matmul(const MatmulParams& params, std::string_view plan) const;
-  Status gated_matmul(const GatedMatmulParams& params, std::string_view plan) const;
+  Status matmul(MatmulParams params, std::string_view plan) const;
+  Status gated_matmul(GatedMatmulParams params, std::string_view plan) const;
   Status ragged_matmul(const RaggedMatmulParams& params, std::string_view plan) const;
   Status segmented_matmul(const SegmentedMatmulParams& params, std::string_view plan) const;
   Status moe(const MoeParams& params, std::string_view plan) const;

@@ -18,7 +18,7 @@ Status as_scratch(const Operand& operand, int64_t rows, const MatmulParams& p, M
   return {};
 }
 
-// With `x`, the operands `a` and `a_scale` are scratch, into which it is quantised. If `b` is float
+// With `x`, the operands `a` and `a_scale` are scratch for its codes and scales. If `b` is float
 // too, which only panels may be, `x` is multiplied as it is and there are no scales.
 struct Product : Arguments {
   Operand x, a, a_scale, a_zero_point, b, b_scale, b_sums, bias, index, out, a_scratch, b_scratch;
@@ -33,16 +33,12 @@ struct Product : Arguments {
 
   Status run(const auto& backend) const {
     MatmulParams p{};
-    Matrix floats;
-    JQ_TRY(read_inputs(backend, p, floats));
+    JQ_TRY(read_inputs(backend, p));
     JQ_TRY(as_output(out, kFloats, p.m, p.n, p.out));
-    if (!p.m || !p.n) return {};
-    JQ_TRY(quantize_activations(backend, floats, p));
-    return backend.matmul(p, plan);
+    return p.m && p.n ? backend.matmul(p, plan) : Status{};
   }
 
-  // `floats` is set if `x` is yet to be quantised.
-  Status read_inputs(const auto& backend, MatmulParams& p, Matrix& floats) const {
+  Status read_inputs(const auto& backend, MatmulParams& p) const {
     p.fast_accum = fast_accum;
     JQ_TRY(read_layout(backend, layout, cache_size, p));
     JQ_TRY(require(b));
@@ -55,7 +51,7 @@ struct Product : Arguments {
     p.m = activations->rows();
     p.k = activations->columns();
     if (takes_floats && scaled) {
-      floats = p.a;
+      p.x = p.a;
       JQ_TRY(read_room_for_codes(p));
     }
     JQ_TRY(read_weight(scaled ? p.a.dtype : b->dtype, p));
@@ -107,7 +103,7 @@ struct ScaledMatmul : Product {
   }
 };
 
-// One operation, and not two, so that the product can start while the quantiser runs.
+// One operation, and not two, so that the product can start before `x` is quantised.
 struct Linear : Product {
   explicit Linear(const Arguments& arguments) : Product{arguments} {
     x = input("x"), b = input("b"), b_scale = input("b_scale");
@@ -162,25 +158,20 @@ struct GatedMatmul : Product {
 
   Status run(const auto& backend) const {
     GatedMatmulParams p{};
-    Matrix floats;
     JQ_TRY(as_choice("activation", activation, kActivationNames, p.activation));
-    JQ_TRY(read_inputs(backend, p.gate, floats));
+    JQ_TRY(read_inputs(backend, p.gate));
     JQ_REQUIRE(std::ranges::count(kCodes, p.gate.b.dtype), "b must be int8 or fp8");
     JQ_TRY(up ? read_up(backend, p.gate, p.up) : split_weight(p.gate, p.up));
     JQ_TRY(as_output(out, kFloats, p.gate.m, p.gate.n, p.gate.out));
-    if (!p.gate.m || !p.gate.n) return {};
-    JQ_TRY(quantize_activations(backend, floats, p.gate));
     p.up.out = p.gate.out;
-    if (floats.dtype != DType::kOther) p.up.b_is_ready = p.gate.b_is_ready;
-    return backend.gated_matmul(p, plan);
+    return p.gate.m && p.gate.n ? backend.gated_matmul(p, plan) : Status{};
   }
 
   Status read_up(const auto& backend, const MatmulParams& gate, MatmulParams& p) const {
     Product second = *this;
     second.b = up, second.b_scale = up_scale, second.b_sums = up_sums;
     second.bias = up_bias, second.b_scratch = up_scratch;
-    Matrix floats;
-    JQ_TRY(second.read_inputs(backend, p, floats));
+    JQ_TRY(second.read_inputs(backend, p));
     JQ_REQUIRE(p.b.dtype == gate.b.dtype && p.n == gate.n && p.stack.size == gate.stack.size,
                "up must have the dtype and the shape of b");
     return {};

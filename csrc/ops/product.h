@@ -1,7 +1,7 @@
 // What the operations that multiply share, dense and ragged alike.
 #pragma once
 
-#include "core/params/matmul.h"
+#include "core/params/activations.h"
 #include "ops/checks.h"
 
 namespace jq {
@@ -27,10 +27,6 @@ inline Status read_panels(const Operand& b, DType dtype, int64_t matrices, int64
   p.b_matrix_stride = round_up<int64_t>(n, kPanelWidth) * p.b.stride;
   JQ_REQUIRE(b->size() / matrices == p.b_matrix_stride, b.error("was packed for another N or K"));
   return check_dense(b, {dtype}, matrices * p.b_matrix_stride);
-}
-
-inline int64_t scales_in_a_row(const MatmulParams& p) {
-  return p.block_scaled ? ceil_div<int64_t>(p.k, kScaleBlock) : 1;
 }
 
 // A table has `rows` rows for each of `stacked` matrices, or for them all. Without blocks, one row
@@ -65,35 +61,6 @@ inline Status read_weight_tables(const Operand& scale, const Operand& sums, bool
 inline Status read_row_tables(const Operand& scale, const Operand& zero_point, MatmulParams& p) {
   JQ_TRY(as_table(scale, 0, p.m, p, p.a_scale));
   return zero_point ? as_table(zero_point, 0, p.m, p, p.a_zero_point) : Status{};
-}
-
-inline Rule activation_rule(const MatmulParams& p) {
-  if (p.a.dtype == DType::kInt8) return Rule::kInt8Dynamic;
-  if (p.a.dtype == DType::kFp8) return p.block_scaled ? Rule::kFp8Group : Rule::kFp8Row;
-  no_kernel_for("dtype");
-}
-
-// Quantises `x` into the product's `a`, per row or per 128 columns.
-inline QuantizeParams activation_quantizer(Matrix x, const MatmulParams& p) {
-  const int64_t group_columns = p.block_scaled ? kScaleBlock : p.k;
-  const int64_t groups_across = scales_in_a_row(p);
-  return {.producer = Producer::kPlain,
-          .rule = activation_rule(p),
-          .rows = p.m,
-          .columns = p.k,
-          .grouping = {p.m, 1, group_columns, p.m, groups_across, p.m * groups_across},
-          .x = x,
-          .bounds = {float(kAmaxFloor), INFINITY},
-          .codes = p.a,
-          .scale = const_cast<float*>(p.a_scale.data)};
-}
-
-// Launches that quantiser, unless `floats` is absent.
-Status quantize_activations(const auto& backend, const Matrix& floats, MatmulParams& p) {
-  if (floats.dtype == DType::kOther) return {};
-  const QuantizeParams quantizer = activation_quantizer(floats, p);
-  p.b_is_ready = quantizer.grouping.count > 0;
-  return quantizer.grouping.count ? backend.before_our_kernel().run(quantizer) : Status{};
 }
 
 }  // namespace jq

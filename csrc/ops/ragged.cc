@@ -34,19 +34,19 @@ struct RaggedMatmul : Arguments {
     JQ_TRY(as_output(out, kFloats, p.m, p.n, p.out));
 
     Workspace workspace(bytes);
-    const Matrix floats = a_scale ? Matrix{} : p.a;
     JQ_TRY(read_activations(workspace, p));
     b.take_scratch(workspace, params.experts, p);
     params.schedule = workspace.vector<int32_t>(schedule_size(p.m, params.experts));
     JQ_TRY(workspace.check());
     if (!p.m || !p.n) return {};
-    JQ_TRY(quantize_activations(backend, floats, p));
+    JQ_TRY(quantize_activations(backend, p));
     return backend.ragged_matmul(params, plan);
   }
 
   Status read_activations(Workspace& workspace, MatmulParams& p) const {
     if (!a_scale) {
       JQ_REQUIRE(!a_zero_point, "a zero point needs a scale");
+      p.x = p.a;
       take_activations(workspace, false, p);
       return {};
     }

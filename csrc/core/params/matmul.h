@@ -45,7 +45,15 @@ struct MatmulParams {
 
   Layout b_layout;  // the `stride` of panels is their padded K
   int cache_size;   // the most oneDNN primitives that are kept for this K
+
+  // If it has a dtype: floats to multiply, which `out` must not overlap. `a` and `a_scale` are then
+  // scratch, and may stay unwritten.
+  Matrix x;
 };
+
+inline int64_t scales_in_a_row(const MatmulParams& p) {
+  return p.block_scaled ? ceil_div<int64_t>(p.k, kScaleBlock) : 1;
+}
 
 // How many rows of `b` share a row of its scales.
 inline int channels_per_scale(const MatmulParams& p) {

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "core/params/activations.h"
 #include "cpu/backend.h"
 #include "cpu/level.h"
 #include "cpu/matmul/engine.h"
@@ -270,14 +271,16 @@ void multiply_in_task(const MatmulParams& p, const GatedMatmulParams* gated) {
   Product(p, Threading::kNone, gated, /*row_multiple=*/8).run();
 }
 
-Status CpuBackend::matmul(const MatmulParams& p, std::string_view plan) const {
+Status CpuBackend::matmul(MatmulParams p, std::string_view plan) const {
   JQ_TRY(check_product(plan));
+  JQ_TRY(quantize_activations(*this, p));
   Product(p, threading_).run();
   return {};
 }
 
-Status CpuBackend::gated_matmul(const GatedMatmulParams& p, std::string_view plan) const {
+Status CpuBackend::gated_matmul(GatedMatmulParams p, std::string_view plan) const {
   JQ_TRY(check_product(plan));
+  JQ_TRY(quantize_activations(*this, p.gate));
   Product(p.gate, threading_, &p).run();
   return {};
 }

@@ -15,7 +15,6 @@ constexpr float kTensorLine = 0.632;     // for each line along the width, in ea
 constexpr float kSharedLine = 0.218;     // for each line written to or read from shared memory
 constexpr float kL2Line = 0.123;         // for each line from L2, when the whole chip is reading
 constexpr float kFactorLine = 0.228;     // more in `kTensorLine` for swap-AB's block scales
-constexpr float kLoneLine = 0.7;         // for each line past 64 that a lone warpgroup promotes
 constexpr float kPairing = 19.1;         // for each step in which two blocks wait for each other
 constexpr float kLatency = 222;          // for each step, shared among the stages
 constexpr float kCrowding = 2.99;        // a factor for two blocks on one multiprocessor
@@ -58,6 +57,10 @@ RowTiles ragged_rows(const Problem& p, const MatmulPlan& plan) {
 
 }  // namespace
 
+bool gains_by_quantizing(const Problem& p, const MatmulPlan& plan, const Device& device) {
+  return ceil_div<int64_t>(p.n * p.parts, plan.n) <= device.multiprocessors;
+}
+
 float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& device) {
   const TileShape shape = {plan.m, plan.n, bool(plan.swap)};
   const auto [down, rows, stored_rows, matrices] =
@@ -93,8 +96,6 @@ float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& devi
   float step = width_lines * (kTensorLine + (block_scaled && plan.swap ? kFactorLine : 0)) +
                kSharedLine * (width_lines + pieces * shape.height() + rows + plan.n) +
                kL2Line * busy_share * (rows / plan.share_a + plan.n / plan.share_b);
-  // With no other warpgroup, the tensor cores wait for the promotion.
-  if (promotes && shape.height() == 64) step += kLoneLine * std::max(0, shape.width() - 64);
   if (running > room) step *= kCrowding;
   step += kLatency / stages + (plan.share_a * plan.share_b > 1 ? kPairing : 0);
 

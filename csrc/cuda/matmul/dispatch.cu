@@ -3,9 +3,12 @@
 
 #include <algorithm>
 
+#include "core/params/activations.h"
 #include "cuda/backend.h"
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/matmul/cost_model.h"
+#include "cuda/matmul/tiles.h"
 
 namespace jq::cuda {
 namespace {
@@ -72,12 +75,17 @@ Status align(Product& product, int part, const Queue& queue) {
 template <class Product>
 Status run_plan(const Product& product, const MatmulPlan& plan, const Queue& queue) {
   switch (plan.kernel) {
-    case MatmulPlan::kPortable: return run_portable(product, plan, queue);
+    case MatmulPlan::kPortable:
+      if constexpr (!kQuantizes<Product>) return run_portable(product, plan, queue);
+      break;
     case MatmulPlan::kHopper:
       switch (math_of(product.parts[0])) {
         case Math::kInt8: return run_hopper<Math::kInt8>(product, plan, queue);
         case Math::kFp8: return run_hopper<Math::kFp8>(product, plan, queue);
-        case Math::kFp8Block: return run_hopper<Math::kFp8Block>(product, plan, queue);
+        case Math::kFp8Block:
+          if constexpr (!kQuantizes<Product>)
+            return run_hopper<Math::kFp8Block>(product, plan, queue);
+          break;
         case Math::kFp8Fast:
           if constexpr (kKindOf<Product> == ProductKind::kDense)
             return run_hopper<Math::kFp8Fast>(product, plan, queue);
@@ -86,10 +94,28 @@ Status run_plan(const Product& product, const MatmulPlan& plan, const Queue& que
   no_kernel_for("plan");
 }
 
+// What few_rows.cuh requires.
+bool can_quantize(const MatmulParams& p, const MatmulPlan& plan) {
+  const bool plan_fits = plan.kernel == MatmulPlan::kHopper && plan.m == kQuantizingWarps &&
+                         p.m <= plan.m && plan.n > 0 && plan.share_a * plan.share_b == 1;
+  return plan_fits && !p.block_scaled && size_of(p.x.dtype) == 2 && p.x.rows_aligned(16) &&
+         p.k % kChunk == 0 && p.k <= kQuantizingWarps / p.m * kQuantizedByWarp;
+}
+
 template <class Product>
 Status plan_and_run(Product product, std::string_view forced_plan, const Queue& queue) {
   MatmulPlan plan;
   JQ_TRY(plan_product(product, forced_plan, queue.device, plan));
+  if (MatmulParams& first = product.parts[0]; needs_quantizer(first)) {
+    if constexpr (!kIsSegmented<Product>) {
+      if (can_quantize(first, plan) &&
+          gains_by_quantizing(Problem::of(product), plan, queue.device)) {
+        return run_product(Quantizing<Product>{product}, plan, queue);
+      }
+    }
+    JQ_TRY(quantize_activations(CudaBackend(queue.stream, queue.release), first));
+    for (MatmulParams& part : product.parts) part.b_is_ready = first.b_is_ready;
+  }
   return run_product(product, plan, queue);
 }
 

@@ -7,11 +7,13 @@
 //   the other two or three  store the previous tile, and fetch this one's scales and biases
 //
 // Nothing is left to overlap with a block's last tile, so the multiplying warps store that one.
+// A block that quantises its rows has further warps, which help with that and then leave.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/cluster.cuh"
+#include "cuda/matmul/few_rows.cuh"
 #include "cuda/matmul/loader.cuh"
 #include "cuda/matmul/mainloop.cuh"
 #include "cuda/matmul/output_stage.cuh"
@@ -26,6 +28,7 @@ struct SharedLayout {
   int stages;
   int inbox, output;
   bool overlaid;  // those two lie over the stages, which serves a block that has only one tile
+  int codes;      // that the block has made itself
 };
 
 template <class Product>
@@ -43,7 +46,8 @@ template <Math kMath, class Tiling, class Product>
 class HopperBlock {
  public:
   static constexpr bool kBlockScaled = kMath == Math::kFp8Block;
-  static constexpr int kThreads = Tiling::kThreads + kWarpgroupSize;
+  static constexpr int kThreads =
+      kQuantizes<Product> ? (kQuantizingWarps + 1) * kWarpSize : Tiling::kThreads + kWarpgroupSize;
   static constexpr int kResidents = TileShape{Tiling::kM, Tiling::kN}.residents();
 
   using Pipe = Pipeline<Tiling::kM, Tiling::kN>;
@@ -53,10 +57,12 @@ class HopperBlock {
     typename Pipe::Barriers pipeline;
     Barrier ready;   // the scales of the tile in hand are there, and the output stage is free
     Barrier staged;  // the output stage holds a tile
+    ScaleTurns::Barriers turns;
     SplitBarriers split;
     Destination last_destination;
     TileScales<kMath, Tiling> scales;
     std::conditional_t<kBlockScaled, Ring, char> block_scales;
+    typename FewRowQuantizer<kMath>::Maxima maxima;
   };
 
   __device__ HopperBlock(const HopperArguments<Product>& arguments, uint8_t* memory)
@@ -73,6 +79,10 @@ class HopperBlock {
     initialise();
     if (kIsRagged<Product> && !has_work()) return;
     const Loader<Tiling, Product> loader = {product_, scheduler_, pipeline_};
+    if (kQuantizes<Product> && warp_ != kLoadingWarp) {
+      quantize();
+      if (warp_ >= kFirstStoringWarp + kStoringWarps) return;
+    }
     if (warp_ < Tiling::kWarps) {
       if (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<kMultiplierRegisters>();
       begin_kernel(arguments_.release);
@@ -86,7 +96,7 @@ class HopperBlock {
         if (warp_ >= kFirstStoringWarp) {
           store();
         } else if constexpr (kBlockScaled) {
-          loader.load_block_scales(control_.block_scales);
+          loader.load_block_scales(control_.block_scales, ScaleTurns(control_.turns));
         }
       }
     }
@@ -123,15 +133,17 @@ class HopperBlock {
 
   __device__ __forceinline__ void initialise() {
     if (cute::elect_one_sync()) {
-      if (warp_ < kMaxStages) pipeline_.initialise(warp_, kLoadingWarps, Tiling::kWarps);
+      if (warp_ < kMaxStages) pipeline_.initialise(warp_, Tiling::kWarps);
       if (warp_ == kLoadingWarp) {
         for (const CUtensorMap& map : arguments_.maps.b) cute::prefetch_tma_descriptor(&map);
-        cute::prefetch_tma_descriptor(&arguments_.maps.a);
+        if (!kQuantizes<Product>) cute::prefetch_tma_descriptor(&arguments_.maps.a);
       } else if (warp_ == kLoadingWarp + 1) {
-        control_.ready.init(kStoringWarps);
-        control_.staged.init(Tiling::kWarps);
+        control_.ready.init(kStoringWarps * kWarpSize);
+        control_.staged.init(Tiling::kThreads);
       } else if (warp_ == kLoadingWarp + 2 && splits_k()) {
         split_k().initialise();
+      } else if (warp_ == kLoadingWarp + 3 && kBlockScaled) {
+        control_.turns.initialise(Tiling::kThreads);
       }
     }
     cutlass::arch::fence_barrier_init();
@@ -146,6 +158,16 @@ class HopperBlock {
     if (scheduler_.has(scheduler_.first())) return true;
     begin_kernel(arguments_.release);
     return false;
+  }
+
+  __device__ uint8_t* own_codes() const { return stages_ + arguments_.shared.codes; }
+
+  __device__ __forceinline__ void quantize() const {
+    const int warp = warp_ - (warp_ > kLoadingWarp);
+    const FewRowQuantizer<kMath> quantizer(product_.parts[0], scheduler_.first_step(),
+                                           scheduler_.steps(), own_codes(), warp);
+    begin_kernel(arguments_.release);
+    quantizer.run(control_.maxima);
   }
 
   // In batches, because the sums keep their registers until the last has been read.
@@ -164,7 +186,9 @@ class HopperBlock {
     const int warp = uniform_warp_index();
     const Ring* block_scales = nullptr;
     if constexpr (kBlockScaled) block_scales = &control_.block_scales;
-    MainLoop<kMath, Tiling, Ring, kMultiplierRegisters> main_loop(pipeline_, block_scales, warp);
+    MainLoop<kMath, Tiling, Ring, kMultiplierRegisters, kQuantizes<Product>> main_loop(
+        pipeline_, block_scales, ScaleTurns(control_.turns),
+        {tile_address(own_codes()), uint32_t(product_.parts[0].m)}, warp);
     uint32_t phase = 0;
 #pragma unroll 1
     for (int index = scheduler_.first(), next = scheduler_.next(index);;
@@ -180,7 +204,7 @@ class HopperBlock {
       control_.ready.wait(phase);
       stage_results(sums, warp);
       if (!scheduler_.has(next)) break;
-      arrive_as_warp(control_.staged);
+      arrive(control_.staged);
       phase ^= 1;
     }
     const Destination last = control_.last_destination;
@@ -210,7 +234,7 @@ class HopperBlock {
         output().template drain<kStoringWarps>(product_, destination(scheduler_.tile(staged)),
                                                thread / kWarpSize);
       }
-      arrive_as_warp(control_.ready);
+      arrive(control_.ready);
     }
   }
 

@@ -12,13 +12,13 @@ template <class Product>
 struct HopperInstance {
   void (*kernel)(HopperArguments<Product>);
   int threads, multiplying_threads;
-  int control_bytes, scale_span, most_scaled_stages;
+  int control_bytes, scale_span;
 
   template <Math kMath, class Tiling>
   static constexpr HopperInstance of() {
     using Block = HopperBlock<kMath, Tiling, Product>;
-    return {hopper_kernel<kMath, Tiling, Product>, Block::kThreads,    Tiling::kThreads,
-            sizeof(typename Block::Control),       Tiling::kScaleSpan, Block::Ring::kMostStages};
+    return {hopper_kernel<kMath, Tiling, Product>, Block::kThreads, Tiling::kThreads,
+            sizeof(typename Block::Control), Tiling::kScaleSpan};
   }
 };
 
@@ -46,11 +46,12 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
                                         .shares = RowShares::make(rows, fitted.split),
                                         .release = queue.release,
                                         .product = product};
-  JQ_TRY(map_activations(p, rows, arguments.maps.a));
+  if (!kQuantizes<Product>) JQ_TRY(map_activations(p, rows, arguments.maps.a));
   for (int part = 0; part < Product::kParts; ++part) {
     JQ_TRY(map_weight(product.parts[part], product.experts, columns.step, arguments.maps.b[part]));
   }
-  arguments.maps.step_bytes = (rows + Product::kParts * columns.step) * kTileDepth;
+  arguments.maps.step_bytes =
+      ((kQuantizes<Product> ? 0 : rows) + Product::kParts * columns.step) * kTileDepth;
 
   const int tiles = scheduler.most_indices(), at_once = queue.device.clusters[cluster] * residents;
   const int waves = ceil_div(tiles, at_once);
@@ -59,9 +60,11 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
   const int inbox = fitted.split == 1 ? 0
                                       : fitted.split * arguments.shares.per_block *
                                             instance.multiplying_threads * RowShares::kGroupBytes;
-  const int room = queue.device.shared_bytes / residents - instance.control_bytes;
-  const int most =
-      std::min({room / stage, p.block_scaled ? instance.most_scaled_stages : kMaxStages});
+  const int codes = kQuantizes<Product>
+                        ? rows * ceil_div(steps, fitted.split) * kTileDepth + PackedRows::kOverrun
+                        : 0;
+  const int room = queue.device.shared_bytes / residents - instance.control_bytes - codes;
+  const int most = std::min(room / stage, kMaxStages);
   const int beside = std::min(most, (room - output - inbox) / stage);
   const bool persists = waves > 1 && fitted.split == 1 && beside >= std::min(most, 3);
   const bool overlaid = !persists && beside < most;
@@ -69,7 +72,7 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
   const int free = overlaid ? 0 : stages * stage;
   const int bytes = std::max(stages * stage, free + inbox + output);
   JQ_REQUIRE(stages >= 2 && bytes <= room, "the plan needs too much shared memory");
-  arguments.shared = {stages, free, free + inbox, overlaid};
+  arguments.shared = {stages, free, free + inbox, overlaid, bytes};
   if (p.b_is_ready && !kIsSegmented<Product>) {
     arguments.head_start = std::min({kHeadStart, stages, steps / fitted.split});
   }
@@ -78,8 +81,8 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
   const int64_t clusters = !persists            ? tiles
                            : kIsRagged<Product> ? at_once
                                                 : ceil_div(tiles, waves);
-  const Grid grid = {clusters * cluster, unsigned(instance.threads), instance.control_bytes + bytes,
-                     cluster};
+  const Grid grid = {clusters * cluster, unsigned(instance.threads),
+                     instance.control_bytes + bytes + codes, cluster};
   return launch(instance.kernel, grid, queue, arguments);
 }
 
@@ -90,7 +93,8 @@ Status run_with_tile(const Product& product, const MatmulPlan& plan, const Queue
     return invalid("the Hopper kernel is not compiled for the plan's tile");
   } else {
     constexpr TileShape kShape = kTileShapes[kIndex];
-    if constexpr (kShape.is_compiled(kMath, Product::kParts, kKindOf<Product>)) {
+    if constexpr (kShape.is_compiled(kMath, Product::kParts, kKindOf<Product>) &&
+                  (!kQuantizes<Product> || kShape.m == kQuantizingWarps)) {
       if (kShape.m == plan.m && kShape.n == plan.n && kShape.swap == plan.swap) {
         using Tiling = WarpTiling<kShape.m, kShape.n, kShape.swap, Product::kParts>;
         return launch_hopper(HopperInstance<Product>::template of<kMath, Tiling>(), product, plan,

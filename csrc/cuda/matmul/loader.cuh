@@ -3,6 +3,7 @@
 
 #include "cuda/matmul/pipeline.cuh"
 #include "cuda/matmul/run_scale_ring.cuh"
+#include "cuda/matmul/scale_turns.cuh"
 #include "cuda/matmul/tensor_map.h"
 
 namespace jq::cuda {
@@ -40,23 +41,16 @@ struct Loader {
   __device__ void load_operands(const Maps& maps, int head_start, Release release) const {
     if (!cute::elect_one_sync()) return;
     // With few rows this thread's instructions set the pace, so the usual case has its own loop.
-    if (scheduler.sharers() == 1) return load_tiles<false>(maps, head_start, release);
+    if (kQuantizes<Product> || scheduler.sharers() == 1)
+      return load_tiles<false>(maps, head_start, release);
     load_tiles<true>(maps, head_start, release);
     pipeline.wait_for_sharers();
   }
 
-  // Each batch is fetched while the steps of the one before it pass.
-  __device__ void load_block_scales(Ring& ring) const {
+  // Each batch is fetched while the two before it are in the ring.
+  __device__ void load_block_scales(Ring& ring, ScaleTurns turns) const {
     const int layer = product.parts[0].stack.read();
     int first = scheduler.first_step(), end = first + scheduler.steps();
-    int stored = 0;  // steps whose scales are in the ring, and whose stages are yet to be told
-    const auto pass_steps = [&] {
-#pragma unroll 1
-      for (; stored > 0; --stored, pipeline.advance()) {
-        pipeline.wait_until_released();
-        arrive_as_warp(pipeline.filled());
-      }
-    };
 #pragma unroll 1
     for (int index = scheduler.first(); scheduler.has(index); index = scheduler.next(index)) {
       const Tile tile = scheduler.tile(index);
@@ -65,15 +59,11 @@ struct Loader {
       for (int step = first; step < end; step += ring.kBatch) {
         typename Ring::Batch batch;
         batch.fetch(product, tile, layer, step, end);
-        pass_steps();
-        pipeline.wait_until_released();
-        batch.store(ring, pipeline.position());
-        arrive_as_warp(pipeline.filled());
-        pipeline.advance();
-        stored = min(ring.kBatch, end - step) - 1;
+        turns.wait_until_released();
+        batch.store(ring, turns.half());
+        turns.hand_over();
       }
     }
-    pass_steps();
   }
 
  private:
@@ -101,8 +91,10 @@ struct Loader {
       }
     };
     const auto finish_step = [&](int step) {
-      load_box(maps.a, shares_a, pipeline.filled_word(), EVICT_NORMAL, pipeline.stage().a, step,
-               tile.rows.origin, 0);
+      if constexpr (!kQuantizes<Product>) {
+        load_box(maps.a, shares_a, pipeline.filled_word(), EVICT_NORMAL, pipeline.stage().a, step,
+                 tile.rows.origin, 0);
+      }
       pipeline.filled().arrive_and_expect_tx(maps.step_bytes);
       pipeline.advance();
     };

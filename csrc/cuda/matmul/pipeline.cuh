@@ -1,4 +1,4 @@
-// A ring of stages in shared memory, between the warps that load and those that multiply.
+// A ring of stages in shared memory, between the thread that loads and the warps that multiply.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -14,10 +14,10 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 inline constexpr int kSwizzleAlignment = 1024;
 
-// One arrival for all that a warp's lanes have done.
-__device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (cute::elect_one_sync()) barrier.arrive();
+// Hands over all that this thread has read and written in shared memory.
+__device__ __forceinline__ void arrive(Barrier& barrier) {
+  const uint32_t address = cute::cast_smem_ptr_to_uint(&barrier);
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
 }
 
 // The warp's index, in a form that the compiler knows to be the same in every lane.
@@ -52,29 +52,27 @@ class Pipeline {
   }
 
   // By one thread, for every stage, before `fence_barrier_init` and a barrier over the sharers.
-  __device__ void initialise(int stage, int loading_warps, int multiplying_warps) const {
-    barriers_.filled[stage].init(loading_warps);
+  __device__ void initialise(int stage, int multiplying_warps) const {
+    barriers_.filled[stage].init(1);
     barriers_.released[stage].init(multiplying_warps * sharers_);
   }
 
   __device__ Stage& stage() const { return stages_[index_]; }
   __device__ Stage& first_stage() const { return stages_[0]; }
   __device__ int index() const { return index_; }
-  __device__ unsigned position() const { return position_; }  // steps since the kernel began
 
   __device__ void advance() {
-    ++position_;
     if (++index_ == count_) {
       index_ = 0;
       phase_ ^= 1;
     }
   }
 
-  // The loading warps' side.
+  // The loading thread's side.
 
   __device__ void wait_until_released() const { barriers_.released[index_].wait(phase_ ^ 1); }
 
-  // Each loading warp arrives on this once, and its copies into the stage report to it.
+  // It arrives on this once, and its copies into the stage report to it.
   __device__ Barrier& filled() const { return barriers_.filled[index_]; }
   __device__ uint64_t* filled_word() const { return reinterpret_cast<uint64_t*>(&filled()); }
 
@@ -103,7 +101,6 @@ class Pipeline {
   uint32_t released_;  // the barriers that this lane arrives on, if any
   int index_ = 0;
   uint32_t phase_ = 0;
-  unsigned position_ = 0;
 };
 
 }  // namespace jq::cuda

@@ -36,6 +36,15 @@ struct SegmentedProduct : PlainProduct {
   Segments segments;
 };
 
+// A dense product of a few rows, which each block quantises for itself (few_rows.cuh).
+template <class Dense>
+struct Quantizing : Dense {};
+
+template <class Product>
+inline constexpr bool kQuantizes = false;
+template <class Dense>
+inline constexpr bool kQuantizes<Quantizing<Dense>> = true;
+
 template <class Product>
 inline constexpr bool kIsSegmented = std::is_same_v<Product, SegmentedProduct>;
 

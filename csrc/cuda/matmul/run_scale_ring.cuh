@@ -11,7 +11,7 @@ class alignas(16) RunScaleRing {
   static_assert(!Tiling::kSwapped && kN % 16 == 0);
 
  public:
-  static constexpr int kBatch = 4, kSlots = 2 * kBatch, kMostStages = kSlots - kBatch;
+  static constexpr int kBatch = 4, kSlots = 2 * kBatch;
 
   // A batch on its way through the registers of one warp. A lane has one step of every eighth row.
   class Batch {
@@ -26,9 +26,8 @@ class alignas(16) RunScaleRing {
       fetch_side(p.b_scale, matrix, tile.columns, step, b_);
     }
 
-    // Into the slots from `position` on.
-    __device__ __forceinline__ void store(RunScaleRing& ring, unsigned position) const {
-      float* slot = ring.slots_[(position + lane() % kBatch) % kSlots];
+    __device__ __forceinline__ void store(RunScaleRing& ring, int half) const {
+      float* slot = ring.slots_[half * kBatch + lane() % kBatch];
       // Of each 16 rows, a thread of the product has i and i + 8; of 16 columns, 2i and 2i + 1, and
       // those plus 8. They are made neighbours, so that one load fetches them.
       const int own = lane() / kBatch;
@@ -62,9 +61,9 @@ class alignas(16) RunScaleRing {
 
   // `factors(i)` is that of a thread's sum i in one step.
   template <int kRegisters>
-  __device__ __forceinline__ auto factors(unsigned position, Place first) const {
+  __device__ __forceinline__ auto factors(int index, Place first) const {
     constexpr int kEarly = std::clamp(kRegisters / 4, 1, kN / 16);
-    const float* slot = slots_[position % kSlots];
+    const float* slot = slots_[index];
     const float2 a = reinterpret_cast<const float2*>(slot)[first.row / 16 * 8 + first.row % 8];
     const auto* columns = reinterpret_cast<const float4*>(slot + kM) + first.column / 2;
     float4 early[kEarly];

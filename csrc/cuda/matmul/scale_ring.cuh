@@ -29,8 +29,6 @@ class alignas(16) ScaleRing {
   // Scales are fetched for several steps at a time, because a row's lie together: one step alone
   // would touch a cache line for every row.
   static constexpr int kBatch = kM > 128 ? 4 : 8, kSlots = 2 * kBatch;
-  // With no more stages than this, a step's scales last until the step after it is released.
-  static constexpr int kMostStages = kSlots - kBatch;
 
   // A batch on its way through the registers of one warp. A lane has one step of several rows.
   class Batch {
@@ -59,9 +57,8 @@ class alignas(16) ScaleRing {
         a_[i] = load_scale(source, stride, row_at(i * kAtOnce), rows);
     }
 
-    // Into the slots from `position` on.
-    __device__ __forceinline__ void store(ScaleRing& ring, unsigned position) const {
-      float* slot = ring.slots_[(position + lane() % kBatch) % kSlots];
+    __device__ __forceinline__ void store(ScaleRing& ring, int half) const {
+      float* slot = ring.slots_[half * kBatch + lane() % kBatch];
       float* rows = slot + lane() / kBatch;
 #pragma unroll
       for (int span = 0; span < kOwnSpans; ++span) {
@@ -87,8 +84,8 @@ class alignas(16) ScaleRing {
   // The factors of one thread's sums in one step: `factors(i)` is that of sum i. As many as fit in
   // `kRegisters` are read at once, to be there when the sums are.
   template <int kRegisters>
-  __device__ __forceinline__ auto factors(unsigned position, Place first) const {
-    const float* slot = slots_[position % kSlots];
+  __device__ __forceinline__ auto factors(int index, Place first) const {
+    const float* slot = slots_[index];
     if constexpr (kSwapped) {
       constexpr int kEarly = std::clamp(kRegisters / 4, 1, kM / 16);
       const auto* table =

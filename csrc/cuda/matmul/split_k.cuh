@@ -59,6 +59,7 @@ class SplitK {
   // For an inbox that lies over the stages. Lane i of each warp tells block i.
   __device__ void wait_for_stages() const {
     const int lane = threadIdx.x % kWarpSize;
+    __syncwarp();  // it speaks for the whole warp
     barriers_.multiplied.arrive(cluster_.side() + lane * cluster_.sharers(),
                                 lane < cluster_.splits());
     barriers_.multiplied.wait(0);

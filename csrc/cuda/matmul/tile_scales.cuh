@@ -70,8 +70,9 @@ class alignas(16) TileScales {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float scale = kMath == Math::kFp8Block ? 1.0f : row(rows_, i);
-      values[i] = finish(values[i], {scale}, column(columns_, i));
+      values[i] = kMath == Math::kFp8Block
+                      ? values[i] + column(columns_, i).bias
+                      : finish(values[i], {row(rows_, i)}, column(columns_, i));
     }
   }
 

@@ -41,6 +41,10 @@ JQ_INLINE constexpr int staged_row_bytes(int columns, int element_bytes) {
   return columns * element_bytes + 16;
 }
 
+// A block that quantises its own rows does it with as many warps as its tile has room for rows, and
+// each warp holds this many values.
+inline constexpr int kQuantizingWarps = 16, kQuantizedByWarp = 1024;
+
 // clang-format off
 inline constexpr TileShape kTileShapes[] = {
     {16, 64, true},    {32, 64, true},    {48, 64, true},    {64, 64, true},    {80, 64, true},

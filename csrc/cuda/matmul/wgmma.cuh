@@ -48,18 +48,46 @@ __device__ __forceinline__ uint32_t tile_address(const void* tile) {
   return (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / kAddressUnit;
 }
 
-// Describes rows of 128 swizzled bytes, as TMA writes them.
-__device__ __forceinline__ uint64_t tile_descriptor(uint32_t address) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kEightRowsApart = uint64_t{8 * kTileDepth / kAddressUnit} << 32;
-  return kSwizzle128 | kEightRowsApart | address;
-}
+// One step of an operand, in rows of 128 swizzled bytes, as TMA writes them.
+struct SwizzledRows {
+  uint32_t address;
+
+  __device__ SwizzledRows from_row(int row) const {
+    return {address + row * kTileDepth / kAddressUnit};
+  }
+
+  // From byte `k` of each row on.
+  __device__ uint64_t descriptor(int k) const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kEightRowsApart = uint64_t{8 * kTileDepth / kAddressUnit} << 32;
+    return kSwizzle128 | kEightRowsApart | (address + k / kAddressUnit);
+  }
+};
+
+// Up to 16 rows with no room left for more: 16 bytes of each row, then the next 16 of each. For the
+// rows that are missing, wgmma reads what comes after, and its sums for them mean nothing.
+struct PackedRows {
+  static constexpr int kOverrun = 16 * kAddressUnit;
+
+  uint32_t address, rows;
+
+  __device__ static int offset(int row, int k, int rows) {
+    return (k / kAddressUnit * rows + row) * kAddressUnit + k % kAddressUnit;
+  }
+
+  __device__ PackedRows from_row(int row) const { return {address + row, rows}; }
+
+  __device__ uint64_t descriptor(int k) const {
+    constexpr uint64_t kEightRowsApart = uint64_t{8} << 32;
+    return kEightRowsApart | ((rows << 16) + address + k / kAddressUnit * rows);
+  }
+};
 
 // Keeps the compiler from moving its uses of `sums` across an asynchronous product.
 template <class Sum, int kCount>
 __device__ __forceinline__ void pin(Sum (&sums)[kCount]) {
 #pragma unroll
-  for (Sum& sum : sums) cute::warpgroup_fence_operand(sum);
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
 }
 
 template <class Sum, int kCount, size_t... kIndices>
@@ -70,16 +98,16 @@ __device__ __forceinline__ void issue(uint64_t rows, uint64_t columns, Sum (&sum
 }
 
 // Starts sums = rows x columns over one step of K, or `+=` with `accumulate`.
-template <class Sum, int kCount>
-__device__ __forceinline__ void start_product(uint32_t rows, uint32_t columns, Sum (&sums)[kCount],
-                                              bool accumulate) {
+template <class Columns, class Sum, int kCount>
+__device__ __forceinline__ void start_product(SwizzledRows rows, Columns columns,
+                                              Sum (&sums)[kCount], bool accumulate) {
   constexpr int kInstructionDepth = 32;
   pin(sums);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < kTileDepth; k += kInstructionDepth) {
-    issue(tile_descriptor(rows + k / kAddressUnit), tile_descriptor(columns + k / kAddressUnit),
-          sums, accumulate || k > 0, std::make_index_sequence<kCount>());
+    issue(rows.descriptor(k), columns.descriptor(k), sums, accumulate || k > 0,
+          std::make_index_sequence<kCount>());
   }
   cute::warpgroup_commit_batch();
 }
