@@ -15,6 +15,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/chunk.cuh"
+#include "cuda/cluster.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/matmul/dispatch.h"
 #include "cuda/matmul/write_schedule.cuh"
@@ -24,36 +25,69 @@ namespace {
 
 constexpr int kInFlight = 8;  // loads of each thread
 constexpr int kFewThreads = 128, kManyThreads = 1024;
+constexpr int kClusterSlots = 10 << 10;  // fewer are routed as soon by one block
 constexpr int kGatherWarps = 4, kCombineThreads = 128;
 
-// One block, with a counter for each expert in shared memory. It needs nothing from the quantiser
-// before it, so it waits only at its end, to keep the kernels in order.
+// Calls `visit(slot, expert)` for this block's share of the slots.
+template <int kThreads, class Visit>
+__device__ __forceinline__ void for_each_slot(const MoeParams& p, Visit visit) {
+  const int64_t share = ceil_div<unsigned>(p.down.m, gridDim.x), begin = blockIdx.x * share;
+  const int64_t end = min(begin + share, p.down.m);
+  for (int64_t first = begin + threadIdx.x; first < end; first += kInFlight * kThreads) {
+    int experts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      experts[i] = p.expert_of(min(first + i * kThreads, end - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kThreads >= end) break;
+      visit(first + i * kThreads, experts[i]);
+    }
+  }
+}
+
+// One block or one cluster, with a counter for each expert in shared memory. It needs nothing from
+// the quantiser before it, so it waits only at its end, to keep the kernels in order.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     route(const __grid_constant__ MoeParams p, const Schedule gate_up, const Schedule down) {
-  extern __shared__ int sizes[];
+  extern __shared__ int counters[];
   release_next_kernel();
-  for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) sizes[expert] = 0;
+  for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) counters[expert] = 0;
+  __syncthreads();
+  for_each_slot<kThreads>(p, [&](int64_t slot, int expert) {
+    p.slot_rows[slot] = expert < 0 ? -1 : atomicAdd(&counters[expert], 1);
+  });
   __syncthreads();
 
-  const int slots = p.down.m;
-  for (int64_t first = threadIdx.x; first < slots; first += kInFlight * kThreads) {
-    int experts[kInFlight];
+  int* sizes = counters;
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.x > 1) {
+    // The first block needs the whole sizes. The others' ranks follow those of the blocks before.
+    sizes += p.experts;
+    const int blocks = blockIdx.x == 0 ? gridDim.x : blockIdx.x;
+    share_with_cluster();
+    for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) {
+      int size = 0;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      experts[i] = p.expert_of(min(first + i * kThreads, int64_t{slots - 1}));
+      for (int block = 0; block < kMaxCluster; ++block) {
+        if (block < blocks) size += in_block(counters[expert], block);
+      }
+      sizes[expert] = size;
     }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kThreads >= slots) break;
-      p.slot_rows[first + i * kThreads] = experts[i] < 0 ? -1 : atomicAdd(&sizes[experts[i]], 1);
+    __syncthreads();
+    meet_cluster();
+    if (blockIdx.x > 0) {
+      return for_each_slot<kThreads>(p, [&](int64_t slot, int expert) {
+        if (expert >= 0) atomicAdd(&p.slot_rows[slot], sizes[expert]);
+      });
     }
   }
-  __syncthreads();
+#endif
 
   ScheduleWriter<kThreads> first(gate_up), second(down);
   for_each_group<kThreads>(
-      p.experts, slots, [&](int expert) { return sizes[expert]; },
+      p.experts, p.down.m, [&](int expert) { return sizes[expert]; },
       [&](Group group) {
         if (group.expert < p.experts) p.group_starts[group.expert] = group.first_row;
         first.add(group);
@@ -189,10 +223,14 @@ Status sort_tokens(const MoeParams& p, const Schedule& gate_up, const Schedule& 
   const int64_t slots = p.down.m, counter_bytes = int64_t{p.experts} * sizeof(int);
   JQ_REQUIRE(counter_bytes <= queue.device.shared_bytes, "there are too many experts for this GPU");
   const bool few = slots <= kFewThreads * kInFlight && p.experts <= 2 * kFewThreads;
-  const Grid one_block = {1, unsigned(few ? kFewThreads : kManyThreads), int(counter_bytes)};
+  const bool in_cluster = slots >= kClusterSlots && queue.device.hopper() &&
+                          queue.device.clusters[kMaxCluster] > 0 &&
+                          2 * counter_bytes <= queue.device.shared_bytes;
+  const int blocks = in_cluster ? kMaxCluster : 1;
+  const Grid grid = {blocks, unsigned(few ? kFewThreads : kManyThreads),
+                     int(counter_bytes) * (in_cluster ? 2 : 1), blocks};
   JQ_TRY(steps.run(p.quantize_tokens));
-  JQ_TRY(
-      launch(few ? route<kFewThreads> : route<kManyThreads>, one_block, queue, p, gate_up, down));
+  JQ_TRY(launch(few ? route<kFewThreads> : route<kManyThreads>, grid, queue, p, gate_up, down));
   return launch(gather, {ceil_div<int64_t>(slots, kGatherWarps), dim3(kWarpSize, kGatherWarps)},
                 queue, p);
 }

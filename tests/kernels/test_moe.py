@@ -127,3 +127,13 @@ def test_in_int8_a_token_has_the_same_bits_in_any_batch(on):
     arguments["x"][0], arguments["x"][1] = arguments["x"][0] / 100, arguments["x"][1] * 1000
     first = {name: arguments[name][:1] for name in ("x", "expert_ids", "expert_weights")}
     assert_same_bits(on.call(jq.moe, **arguments)[:1], on.call(jq.moe, **arguments | first))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("tokens", "count"), [(2559, 7), (2560, 7), (2777, 1100), (17001, 7)])
+def test_thousands_of_slots_have_the_bits_of_a_few(on, tokens, count):
+    """On Hopper, a cluster routes them from 10,240 on."""
+    arguments = experts.layer("int8", tokens, 4, count, 32, 16)
+    arguments["expert_ids"][::5, 1] = -1
+    some = {name: arguments[name][::59] for name in ("x", "expert_ids", "expert_weights")}
+    assert_same_bits(on.call(jq.moe, **arguments)[::59], on.call(jq.moe, **arguments | some))
