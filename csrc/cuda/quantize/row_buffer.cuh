@@ -34,8 +34,8 @@ class RowBuffer {
         filled_.expect_transaction(bytes);
         asm volatile(
             "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-            "[%3];" ::"r"(shared_address(slot(input))),
-            "l"(start / 16 * 16), "r"(bytes), "r"(shared_address(&filled_))
+            "[%3];" ::"r"(cute::cast_smem_ptr_to_uint(slot(input))),
+            "l"(start / 16 * 16), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&filled_))
             : "memory");
       }
     }
@@ -53,10 +53,6 @@ class RowBuffer {
   }
 
  private:
-  __device__ static uint32_t shared_address(const void* pointer) {
-    return __cvta_generic_to_shared(pointer);
-  }
-
   // A copy takes whole vectors, which at the first and last row would reach outside the matrix.
   __device__ bool is_copied(unsigned row) const { return row > 0 && row + 1 < unsigned(p_.rows); }
 

@@ -79,6 +79,15 @@ __global__ void __launch_bounds__(kMaxRowThreads,
   quantize_share(p, layout, pass, share, given, x);
 }
 
+// Returns the static scale, if there is one, and folds `amax_limit` into `p.bounds`.
+template <Form kForm>
+__device__ __forceinline__ ScalerInputs read_once_for_all_rows(QuantizeParams& p, Pass pass) {
+  const ScalerInputs given = {measures<kForm>(pass) ? 0.0f : *p.scale};
+  p.bounds = p.amax_bounds();
+  p.amax_limit = nullptr;
+  return given;
+}
+
 // The RMS norm of many rows. It has too much arithmetic for other blocks' loads to keep memory
 // busy, so each block loops over rows, keeps the weight in registers and prefetches the next row.
 template <class T, Form kForm>
@@ -91,9 +100,7 @@ __global__ void __maxnreg__(kPersistentRegisters)
   Chunk<T> x[kNormChunks], next[kNormChunks], weight[kNormChunks];
   share.load(p.x.row<T>(share.row), next);
   share.load(static_cast<const T*>(p.weight.data), weight);
-  const ScalerInputs given = {measures<kForm>(pass) ? 0.0f : *p.scale};
-  p.bounds = p.amax_bounds();  // read once for all the rows
-  p.amax_limit = nullptr;
+  const ScalerInputs given = read_once_for_all_rows<kForm>(p, pass);
 #pragma unroll 1
   for (; share.row < unsigned(p.rows); share.row += gridDim.y) {
 #pragma unroll
@@ -128,9 +135,7 @@ __global__ void __maxnreg__(kPersistentRegisters)
     share.load(static_cast<const T*>(p.weight.data), weight);
     share.load_edges(static_cast<const T*>(p.weight.data), weight);
   }
-  const ScalerInputs given = {measures<kForm>(pass) ? 0.0f : *p.scale};
-  p.bounds = p.amax_bounds();  // read once for all the rows
-  p.amax_limit = nullptr;
+  const ScalerInputs given = read_once_for_all_rows<kForm>(p, pass);
 #pragma unroll 1
   for (; share.row < unsigned(p.rows); share.row += gridDim.y) {
     buffer.take(share, x, second);
