@@ -67,8 +67,8 @@ struct SwizzledRows {
 // Up to 16 rows with no room left for more: 16 bytes of each row, then the next 16 of each. For the
 // rows that are missing, wgmma reads what comes after, and its sums for them mean nothing.
 struct PackedRows {
-  // The size of one instruction's operand. wgmma reads at most half of it past the rows, but a
-  // sanitizer may count it all from the descriptor's address.
+  // The size of one instruction's operand. wgmma reads at most half of it past the rows, but
+  // memcheck counts it all from the descriptor's address.
   static constexpr int kOverrun = 16 * 32;
 
   uint32_t address, rows;

@@ -39,33 +39,27 @@ __device__ __forceinline__ float exact_silu(float gate) {
   return gate / (1.0f + float(exp(-double(gate))));
 }
 
-// From the special function unit, a few float32 ulps off.
+// From the special function unit, a few float32 ulps off. That flushes a subnormal reciprocal, so
+// both sides of the fraction are quartered.
 __device__ __forceinline__ float quick_silu(float gate) {
-  constexpr float kLog2E = 1.4426950408889634f;
-  float exponential, sigmoid;
+  constexpr float kLog2E = 1.4426950408889634f, kQuarter = 0.25f;
+  float exponential, reciprocal;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(gate * -kLog2E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0f + exponential));
-  return gate * sigmoid;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fmaf(exponential, kQuarter, kQuarter)));
+  return gate * kQuarter * reciprocal;
 }
 
-// Whether `quick_silu` might round to another 16-bit value than `exact_silu`: because it lies next
-// to a tie, or because its error grows with a negative gate. The tests try every gate.
+// Whether `quick_silu`'s result might round to another value than `exact_silu`'s. The margin serves
+// every 16-bit gate at the worst errors that PTX allows those two instructions.
 template <class T>
-__device__ __forceinline__ bool is_doubtful(float gate, float silu) {
-  constexpr bool kHalf = std::is_same_v<T, half>;
-  constexpr uint32_t kTie = kHalf ? 0x1000 : 0x8000;
-  constexpr uint32_t kUlps = kHalf ? 16 : 8;
-  [[maybe_unused]] const bool near_tie =
-      ((__float_as_uint(silu) + kTie + kUlps) & (2 * kTie - 2 * kUlps)) == 0;
-  if constexpr (kHalf) {
-    return near_tie || gate < -8.0f || (gate != 0.0f && fabsf(silu) < 0x1p-14f);  // a subnormal
-  } else {
-#if __CUDA_ARCH__ == 900  // on Hopper, the few gates near a tie are known to fall on the right side
-    return gate < -64.0f;
-#else
-    return near_tie || gate < -64.0f;
+__device__ __forceinline__ bool is_doubtful(float silu) {
+  constexpr float kMargin = 0x1p-21f;
+  if (sizeof(T) == 4) return true;
+#if __CUDA_ARCH__ == 900  // on Hopper, the few bfloat16 gates near a tie fall on the right side
+  if (std::is_same_v<T, bfloat16>) return false;
 #endif
-  }
+  const uint32_t bounds = round_pair<T>(silu * (1 - kMargin), silu * (1 + kMargin));
+  return bounds >> 16 != (bounds & 0xffff);
 }
 
 // A rolled loop keeps this rare path short. Registers cannot be indexed, so the chunk rotates:
@@ -76,7 +70,7 @@ __device__ __forceinline__ Chunk<T> careful_silu(Chunk<T> chunk) {
   for (int turn = 0; turn < kChunk; ++turn) {
     const float gate = widen(chunk)[0];
     float silu = quick_silu(gate);
-    if (sizeof(T) == 4 || is_doubtful<T>(gate, silu)) silu = exact_silu(gate);
+    if (is_doubtful<T>(silu)) silu = exact_silu(gate);
     const uint32_t bits = round_to<T>({silu}).words[0];
 #pragma unroll
     for (int i = 0; i < chunk.kWords; ++i) {
@@ -90,12 +84,11 @@ __device__ __forceinline__ Chunk<T> careful_silu(Chunk<T> chunk) {
 template <class T>
 __device__ __forceinline__ Chunk<T> silu_mul(const Chunk<T>& gate, const Chunk<T>& up) {
   Floats values = widen(gate);
-  bool doubtful = sizeof(T) == 4;
+  bool doubtful = false;
 #pragma unroll
   for (float& value : values.values) {
-    const float silu = quick_silu(value);
-    doubtful |= is_doubtful<T>(value, silu);
-    value = silu;
+    value = quick_silu(value);
+    doubtful |= is_doubtful<T>(value);
   }
   Chunk<T> silu = round_to<T>(values);
   if (doubtful) silu = careful_silu(gate);
