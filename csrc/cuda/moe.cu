@@ -25,7 +25,7 @@ namespace {
 
 constexpr int kInFlight = 8;  // loads of each thread
 constexpr int kFewThreads = 128, kManyThreads = 1024;
-constexpr int kClusterSlots = 10 << 10;  // fewer are routed as soon by one block
+constexpr int kClusterSlots = 10 << 10;  // below this, one block is as fast
 constexpr int kGatherWarps = 4, kCombineThreads = 128;
 
 // Calls `visit(slot, expert)` for this block's share of the slots.
@@ -47,7 +47,7 @@ __device__ __forceinline__ void for_each_slot(const MoeParams& p, Visit visit) {
 }
 
 // One block or one cluster, with a counter for each expert in shared memory. It needs nothing from
-// the quantiser before it, so it waits only at its end, to keep the kernels in order.
+// the quantiser before it. Its first block waits at the end, which keeps the kernels in order.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     route(const __grid_constant__ MoeParams p, const Schedule gate_up, const Schedule down) {

@@ -18,13 +18,13 @@ KINDS = ["int8", "fp8", "fp8-fast"]
 PLANS = [f"hopper m=16 n={n} swap=1 split={split}" for n, split in [(64, 1), (64, 3), (128, 8)]]
 
 
-def together_and_apart(on, kind, x, n, plan="", *, gated=False):
+def together_and_apart(on, kind, x, n, plan="", *, gated=False, out_dtype="float32"):
     scheme = kind.removesuffix("-fast")
     w = oracle.quantize_weight(data.floats((n, x.shape[1]), seed=1), scheme)
 
     def product(x, w, bias):
         fast = kind == "fp8-fast"
-        ready = prepare_linear(x, as_weight("w", w), bias, "float32", fast, None, {})
+        ready = prepare_linear(x, as_weight("w", w), bias, out_dtype, fast, None, {})
         ready = ready._replace(options=ready.options._replace(plan=plan))
         return _run_gated("silu", [ready]) if gated else ready.run()
 
@@ -51,10 +51,11 @@ def test_every_number_of_rows(on, k, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("plan", PLANS)
 def test_blocks_that_split_k(on, plan, kind, gated, guard_bands_are_intact):
-    for shape in [(1, 4104), (3, 2064), (16, 1024)]:
+    for shape, dtype in [((1, 4104), "float32"), ((3, 2064), "bfloat16"), ((16, 1024), "float32")]:
         with case(shape):
+            x = data.floats(shape)
             assert_same_bits(
-                *together_and_apart(on, kind, data.floats(shape), 512, plan, gated=gated)
+                *together_and_apart(on, kind, x, 512, plan, gated=gated, out_dtype=dtype)
             )
     assert guard_bands_are_intact()
 
@@ -76,7 +77,8 @@ def test_special_rows_leave_the_others_alone(on, kind):
 
 @pytest.mark.only("torch")
 @pytest.mark.parametrize(
-    ("m", "k", "kernels"), [(1, 16384, 1), (1, 16400, 2), (4, 4096, 1), (5, 4096, 2)]
+    ("m", "k", "kernels"),
+    [(1, 16384, 1), (1, 16400, 2), (4, 4096, 1), (5, 4096, 2), (16, 1024, 1), (17, 1024, 2)],
 )
 def test_linear_is_one_kernel_up_to_the_limit(on, m, k, kernels):
     x, w = on.put((data.floats((m, k)), data.operand((2048, k), "fp8")))

@@ -62,13 +62,12 @@ class Product:
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("maths", data.MATHS)
 def test_every_tile(on, maths, gated):
-    """With more tiles than multiprocessors, and with a block for each."""
+    """With more tiles than multiprocessors, and with a block for each, aligned and not."""
     widths, heights = range(16, 257, 16), (64, 128)
     tiles = [f"m={w} n={h} swap=1" for w, h in itertools.product(widths, heights)]
     tiles += [f"m={h} n={w}" for w, h in itertools.product(widths, heights)]
-    products = [
-        Product(maths, *shape, gated=gated) for shape in [(2500, 4104, 1296), (300, 523, 656)]
-    ]
+    shapes = [(2500, 4104, 1296), (300, 520, 656), (300, 523, 656)]
+    products = [Product(maths, *shape, gated=gated) for shape in shapes]
     compiled = 0
     for tile, share in itertools.product(tiles, ["", "share_a=2", "share_b=2"]):
         try:

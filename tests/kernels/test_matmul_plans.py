@@ -125,6 +125,7 @@ def test_every_plan_gives_int8_the_same_bits(on):
 @plans_with(data.MATHS)
 def test_plan_on_small_shapes(on, plan, maths):
     check_matmul(on, maths, 19, 136, 1168, ["bfloat16"], plan=plan, index=2)
+    check_matmul(on, maths, 167, 136, 528, ["bfloat16"], plan=plan)
     check_matmul(on, maths, 67, 35, 131, ["float32"], plan=plan)
 
 

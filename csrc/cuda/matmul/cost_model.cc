@@ -23,6 +23,9 @@ constexpr float kLastOutput = 0.0922;    // for each of the last tile, when the 
 constexpr float kExchange = 68, kExchangedSum = 0.33;  // in split-K
 constexpr float kMemoryFactor = 1.06;                  // on the peak rate
 constexpr float kReread = 0.5;  // more of the weight, if blocks read it without sharing
+// A discount for a plan that saves the quantiser's launch. Rows that come quantised get it too, so
+// that they get the same plan and the same bits.
+constexpr float kOwnQuantizer = 300;
 
 // More rows leave no room for the sums of a split beside a float32 output.
 constexpr int kMostSplitRows = 192;
@@ -58,7 +61,11 @@ RowTiles ragged_rows(const Problem& p, const MatmulPlan& plan) {
 }  // namespace
 
 bool gains_by_quantizing(const Problem& p, const MatmulPlan& plan, const Device& device) {
-  return ceil_div<int64_t>(p.n * p.parts, plan.n) <= device.multiprocessors;
+  const bool plan_fits = plan.kernel == MatmulPlan::kHopper && plan.m == kQuantizingWarps &&
+                         p.m <= plan.m && plan.n > 0 && plan.share_a * plan.share_b == 1;
+  return plan_fits && p.kind == ProductKind::kDense && p.math != Math::kFp8Block &&
+         p.k <= kQuantizingWarps / p.m * kQuantizedByWarp &&
+         ceil_div<int64_t>(p.n * p.parts, plan.n) <= device.multiprocessors;
 }
 
 float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& device) {
@@ -107,7 +114,8 @@ float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& devi
       plan.split > 1 ? kExchange + kExchangedSum * outputs * (plan.split - 1) / plan.split : 0;
   // Computing and reading overlap, but not wholly when they take about as long.
   return kFixed + kFirstLine * (rows + plan.n) + std::sqrt(compute * compute + memory * memory) +
-         exchange + kLastOutput * busy_share * outputs / plan.split;
+         exchange + kLastOutput * busy_share * outputs / plan.split -
+         kOwnQuantizer * gains_by_quantizing(p, plan, device);
 }
 
 }  // namespace jq::cuda

@@ -8,7 +8,6 @@
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/matmul/cost_model.h"
-#include "cuda/matmul/tiles.h"
 
 namespace jq::cuda {
 namespace {
@@ -94,12 +93,9 @@ Status run_plan(const Product& product, const MatmulPlan& plan, const Queue& que
   no_kernel_for("plan");
 }
 
-// What few_rows.cuh requires.
-bool can_quantize(const MatmulParams& p, const MatmulPlan& plan) {
-  const bool plan_fits = plan.kernel == MatmulPlan::kHopper && plan.m == kQuantizingWarps &&
-                         p.m <= plan.m && plan.n > 0 && plan.share_a * plan.share_b == 1;
-  return plan_fits && !p.block_scaled && size_of(p.x.dtype) == 2 && p.x.rows_aligned(16) &&
-         p.k % kChunk == 0 && p.k <= kQuantizingWarps / p.m * kQuantizedByWarp;
+// What few_rows.cuh requires of its input.
+bool is_in_whole_chunks(const MatmulParams& p) {
+  return size_of(p.x.dtype) == 2 && p.x.rows_aligned(16) && p.k % kChunk == 0;
 }
 
 template <class Product>
@@ -108,7 +104,7 @@ Status plan_and_run(Product product, std::string_view forced_plan, const Queue& 
   JQ_TRY(plan_product(product, forced_plan, queue.device, plan));
   if (MatmulParams& first = product.parts[0]; needs_quantizer(first)) {
     if constexpr (!kIsSegmented<Product>) {
-      if (can_quantize(first, plan) &&
+      if (is_in_whole_chunks(first) &&
           gains_by_quantizing(Problem::of(product), plan, queue.device)) {
         return run_product(Quantizing<Product>{product}, plan, queue);
       }

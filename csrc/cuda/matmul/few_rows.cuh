@@ -5,6 +5,7 @@
 #include <cutlass/arch/barrier.h>
 
 #include "core/params/activations.h"
+#include "cuda/matmul/pipeline.cuh"
 #include "cuda/matmul/tiles.h"
 #include "cuda/matmul/wgmma.cuh"
 #include "cuda/quantize/encode.cuh"
@@ -34,15 +35,13 @@ class FewRowQuantizer {
   __device__ __forceinline__ void run(Maxima& maxima) const {
     p_.x.dtype == DType::kFloat16 ? run_as<half>(maxima) : run_as<bfloat16>(maxima);
     cutlass::arch::fence_view_async_shared();
-    meet();
+    meet_quantizers();
   }
 
  private:
   static constexpr int kChunks = kQuantizedByWarp / kWarpSize / kChunk;
 
-  __device__ static void meet() {
-    asm volatile("bar.sync 2, %0;" ::"n"(kQuantizingWarps * kWarpSize) : "memory");
-  }
+  __device__ static void meet_quantizers() { meet<kQuantizingWarps * kWarpSize>(kQuantizers); }
 
   __device__ Window<true> window(int chunk) const {
     return {first_column_ + chunk * team_ * kWarpSize * kChunk, 0, row_ < p_.m ? int(p_.k) : 0};
@@ -56,7 +55,7 @@ class FewRowQuantizer {
     const Range own = measure(x, [&](int i) { return window(i); }, true);
     const int32_t of_warp = Max::over_lanes(__float_as_int(own.high), kWarpSize);
     if (threadIdx.x % kWarpSize == 0) maxima[warp_] = of_warp;
-    meet();
+    meet_quantizers();
     if (row_ >= p_.m) return;
 
     constexpr QuantizeParams kQuantizer = {.rule = activation_rule(kMath == Math::kInt8, false),

@@ -7,6 +7,7 @@
 //   the other two or three  store the previous tile, and fetch this one's scales and biases
 //
 // Nothing is left to overlap with a block's last tile, so the multiplying warps store that one.
+// Every cycle of that shows, so aligned bfloat16 has a path of its own, with no branches.
 // A block that quantises its rows has further warps, which help with that and then leave.
 #pragma once
 
@@ -38,6 +39,7 @@ struct HopperArguments {
   SharedLayout shared;
   RowShares shares;
   int head_start;
+  bool usual_output;  // bfloat16 in whole units of 16 bytes, with no zero points
   Release release;
   Product product;
 };
@@ -117,6 +119,9 @@ class HopperBlock {
   static constexpr int kMultiplierRegisters =
       kTradesRegisters ? (3 * 168 - kHelperRegisters) / 2 : 65536 / (kThreads * kResidents);
 
+  // Two parts must first be joined, and a segmented product is too long for one tile to matter.
+  static constexpr bool kPassesThrough = Product::kParts == 1 && !kIsSegmented<Product>;
+
   __device__ bool splits_k() const { return Tiling::kSwapped && scheduler_.splits() > 1; }
 
   __device__ SplitK<SumOf<kMath>, Tiling> split_k() const {
@@ -127,9 +132,7 @@ class HopperBlock {
     return {stages_ + arguments_.shared.output, product_.parts[0].out.dtype};
   }
 
-  __device__ static void meet_multipliers() {
-    asm volatile("bar.sync 1, %0;" ::"n"(Tiling::kThreads) : "memory");
-  }
+  __device__ static void meet_multipliers() { meet<Tiling::kThreads>(kMultipliers); }
 
   __device__ __forceinline__ void initialise() {
     if (cute::elect_one_sync()) {
@@ -171,15 +174,17 @@ class HopperBlock {
   }
 
   // In batches, because the sums keep their registers until the last has been read.
-  template <int kBegin = 0>
-  __device__ __forceinline__ void stage_results(const SumOf<kMath> (&sums)[Tiling::kSums],
-                                                int warp) const {
+  template <int kBegin = 0, class Visit>
+  __device__ __forceinline__ void for_each_batch_of_results(
+      const SumOf<kMath> (&sums)[Tiling::kSums], int warp, bool has_zero_points,
+      Visit visit) const {
     constexpr int kLeft = Tiling::kSums - kBegin, kCount = kLeft <= 40 ? kLeft : 32;
     float values[kCount];
-    control_.scales.apply(sums, kBegin, Tiling::first_place(warp),
-                          product_.parts[0].a_zero_point.data != nullptr, values);
-    output().fill(values, kBegin, warp);
-    if constexpr (kCount < kLeft) stage_results<kBegin + kCount>(sums, warp);
+    control_.scales.apply(sums, kBegin, Tiling::first_place(warp), has_zero_points, values);
+    visit(values, kBegin);
+    if constexpr (kCount < kLeft) {
+      for_each_batch_of_results<kBegin + kCount>(sums, warp, has_zero_points, visit);
+    }
   }
 
   __device__ __forceinline__ void multiply() {
@@ -202,7 +207,15 @@ class HopperBlock {
         meet_multipliers();
       }
       control_.ready.wait(phase);
-      stage_results(sums, warp);
+      if (kPassesThrough && arguments_.usual_output && !scheduler_.has(next)) {
+        const Destination last = control_.last_destination;
+        return for_each_batch_of_results(sums, warp, false, [&](const auto& values, int begin) {
+          output().pass_through(values, begin, warp, last);
+        });
+      }
+      for_each_batch_of_results(
+          sums, warp, product_.parts[0].a_zero_point.data != nullptr,
+          [&](const auto& values, int begin) { output().fill(values, begin, warp); });
       if (!scheduler_.has(next)) break;
       arrive(control_.staged);
       phase ^= 1;

@@ -73,6 +73,8 @@ Status launch_hopper(const HopperInstance<Product>& instance, const Product& pro
   const int bytes = std::max(stages * stage, free + inbox + output);
   JQ_REQUIRE(stages >= 2 && bytes <= room, "the plan needs too much shared memory");
   arguments.shared = {stages, free, free + inbox, overlaid, bytes};
+  arguments.usual_output = p.out.dtype == DType::kBfloat16 && p.out.rows_aligned(16) &&
+                           p.n % kChunk == 0 && !p.a_zero_point.data;
   if (p.b_is_ready && !kIsSegmented<Product>) {
     arguments.head_start = std::min({kHeadStart, stages, steps / fitted.split});
   }

@@ -6,6 +6,7 @@
 
 #include "cuda/activations.cuh"
 #include "cuda/matmul/epilogue.cuh"
+#include "cuda/matmul/pipeline.cuh"
 #include "cuda/matmul/scheduler.cuh"
 #include "cuda/matmul/tiles.h"
 #include "cuda/matmul/warp_tiling.cuh"
@@ -33,6 +34,10 @@ struct alignas(16) Destination {
     to.alignment = bits % 16 == 0 ? 16 : bits % 4 == 0 ? 4 : 2;
     return to;
   }
+
+  __device__ bool holds(int row, int byte) const {
+    return (row >= begin.row) & (row < end.row) & (byte >= begin.column) & (byte < end.column);
+  }
 };
 
 template <class Tiling>
@@ -55,6 +60,35 @@ class OutputStage {
     if (to.alignment == sizeof(uint4)) return copy<uint4, kWarpSize / kRows, kWarps>(to, row);
     to.alignment == sizeof(uint32_t) ? copy<uint32_t, kWarpSize, kWarps>(to, row)
                                      : copy<uint16_t, kWarpSize, kWarps>(to, row);
+  }
+
+  // Fills and drains in one, for a plain product's bfloat16 output that is aligned to 16 bytes. A
+  // warp stores its own values and waits for no other. With swap-AB it has only 32 bytes of each
+  // row, so in a high tile the four warps of a warpgroup store whole lines together.
+  template <int kCount>
+  __device__ __forceinline__ void pass_through(const float (&values)[kCount], int begin, int warp,
+                                               const Destination& to) const {
+    constexpr int kMostRowsAlone = 80, kUnits = kCount / kChunk;
+    constexpr int kWarps = Tiling::kSwapped && Tiling::kM > kMostRowsAlone ? 4 : 1;
+    constexpr unsigned kThreads = kWarps * kWarpSize;
+    constexpr unsigned kAcross = Tiling::oriented(kWarps * kWarpRows, 2 * kCount).column / kChunk;
+    const Place corner = Tiling::oriented((warp & -kWarps) * kWarpRows, 2 * begin);
+    const auto place = [&](int i) {
+      const unsigned unit = i * kThreads + threadIdx.x % kThreads;
+      return Place{corner.row + int(unit / kAcross), corner.column + int(unit % kAcross) * kChunk};
+    };
+    fill_as<bfloat16>(values, begin, warp);
+    kWarps == 1 ? __syncwarp() : meet<kWarpgroupSize>(kFirstWarpgroup + warp / 4);
+    uint4 units[kUnits];
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) units[i] = *reinterpret_cast<uint4*>(at<bfloat16>(place(i)));
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) {
+      const int row = place(i).row, byte = place(i).column * sizeof(bfloat16);
+      auto* own = reinterpret_cast<uint4*>(to.corner + row * to.stride + byte);
+      __builtin_assume(__isGlobal(own));
+      if (to.holds(row, byte)) *own = units[i];
+    }
   }
 
  private:

@@ -20,6 +20,14 @@ __device__ __forceinline__ void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
 }
 
+// The threads of a block that meet at a barrier of their own. `__syncthreads` has number 0.
+enum Team { kMultipliers = 1, kQuantizers, kFirstWarpgroup };
+
+template <int kThreads>
+__device__ __forceinline__ void meet(int team) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team), "n"(kThreads) : "memory");
+}
+
 // The warp's index, in a form that the compiler knows to be the same in every lane.
 __device__ __forceinline__ int uniform_warp_index() {
   return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);

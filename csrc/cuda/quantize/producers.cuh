@@ -39,8 +39,8 @@ __device__ __forceinline__ float exact_silu(float gate) {
   return gate / (1.0f + float(exp(-double(gate))));
 }
 
-// From the special function unit, a few float32 ulps off. That flushes a subnormal reciprocal, so
-// both sides of the fraction are quartered.
+// From the special function unit: a few float32 ulps off, and more as a negative gate grows. The
+// unit flushes a subnormal reciprocal, so both sides of the fraction are quartered.
 __device__ __forceinline__ float quick_silu(float gate) {
   constexpr float kLog2E = 1.4426950408889634f, kQuarter = 0.25f;
   float exponential, reciprocal;
@@ -49,8 +49,8 @@ __device__ __forceinline__ float quick_silu(float gate) {
   return gate * kQuarter * reciprocal;
 }
 
-// Whether `quick_silu`'s result might round to another value than `exact_silu`'s. The margin serves
-// every 16-bit gate at the worst errors that PTX allows those two instructions.
+// Whether `quick_silu`'s result might round to another value than `exact_silu`'s. The margin is no
+// bound on the error, but no 16-bit gate is wrong outside it. The tests try every gate.
 template <class T>
 __device__ __forceinline__ bool is_doubtful(float silu) {
   constexpr float kMargin = 0x1p-21f;
