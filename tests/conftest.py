@@ -63,6 +63,7 @@ def pytest_configure(config):
         "only(*words): runs `on` only the targets with these words, such as 'torch' or 'cuda'",
         "fuzz: draws random examples from `dice`, and is marked for that",
         "large: takes gigabytes of GPU memory",
+        "slow: takes a minute or more on some machines, and so starts first",
         "real_model: downloads a model, and needs llm-compressor and transformers",
         "sanitize: a quick set that reaches every CUDA kernel, to run under compute-sanitizer",
     ):
@@ -89,6 +90,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
     items.sort(key=lambda item: item.callspec.params["dice"] if "dice" in item.fixturenames else 0)
     # JAX never gives memory back, so one worker takes all the large cases.
     for item in items:

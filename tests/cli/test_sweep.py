@@ -73,6 +73,7 @@ def test_each_band_has_its_own_mean_and_worst_case():
     assert (found["all"].measured, found["all"].cases) == (3, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("jax_on_the_cpu")
 def test_the_command_times_every_kind_and_prints_its_means(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

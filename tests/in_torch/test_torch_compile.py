@@ -24,6 +24,7 @@ def assert_all_same(on, got, expected):
         assert_same_bits(on.get(tensor), on.get(wanted))
 
 
+@pytest.mark.slow
 def test_every_operation_with_dynamic_shapes_and_one_compilation(on):
     compiled = torch.compile(model.run, fullgraph=True, dynamic=True)
     for seed, rows in enumerate((5, 70, 200)):

@@ -139,6 +139,7 @@ def test_a_rollout_model_is_refreshed_from_its_trainer():
         np.testing.assert_array_equal(logits_of(rollout), logits_of(fresh))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_30b_a3b", "gemma4_26b_a4b"])
 def test_a_model_with_experts_trains_with_the_bits_of_its_rollout(name):
     graph, state = nnx.split(tiny(name))
