@@ -119,8 +119,13 @@ class HopperBlock {
   static constexpr int kMultiplierRegisters =
       kTradesRegisters ? (3 * 168 - kHelperRegisters) / 2 : 65536 / (kThreads * kResidents);
 
+  // With a second way out, ptxas gives these tiles a main loop that is a few percent slower.
+  static constexpr bool kNeedsOneWayOut = kBlockScaled && !kIsRagged<Product> &&
+                                          !Tiling::kSwapped && Tiling::kN >= 160 &&
+                                          Tiling::kN <= 192;
   // Two parts must first be joined, and a segmented product is too long for one tile to matter.
-  static constexpr bool kPassesThrough = Product::kParts == 1 && !kIsSegmented<Product>;
+  static constexpr bool kPassesThrough =
+      Product::kParts == 1 && !kIsSegmented<Product> && !kNeedsOneWayOut;
 
   __device__ bool splits_k() const { return Tiling::kSwapped && scheduler_.splits() > 1; }
 
