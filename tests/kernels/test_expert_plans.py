@@ -68,6 +68,12 @@ def test_plan_with_many_tiles_and_several_bands(on, plan, scheme):
     check_ragged(on, plan, scheme, [1, 0, 2] * 200, 600, 72, 32)
 
 
+@pytest.mark.parametrize("plan", PLANS)
+def test_plan_deals_out_a_group_of_every_size(on, plan):
+    sizes = range(330)
+    check_ragged(on, plan, "int8", sizes, sum(sizes), 8, 16)
+
+
 @pytest.mark.sanitize
 @each_plan
 def test_plan_on_a_layer_of_experts(on, plan, scheme):

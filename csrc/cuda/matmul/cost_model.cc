@@ -15,6 +15,7 @@ constexpr float kTensorLine = 0.632;     // for each line along the width, in ea
 constexpr float kSharedLine = 0.218;     // for each line written to or read from shared memory
 constexpr float kL2Line = 0.123;         // for each line from L2, when the whole chip is reading
 constexpr float kFactorLine = 0.228;     // more in `kTensorLine` for swap-AB's block scales
+constexpr float kLateFactorLine = 0.1;   // the same for block scales that are read late
 constexpr float kPairing = 19.1;         // for each step in which two blocks wait for each other
 constexpr float kLatency = 222;          // for each step, shared among the stages
 constexpr float kCrowding = 2.99;        // a factor for two blocks on one multiprocessor
@@ -100,7 +101,12 @@ float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& devi
   const bool promotes = p.math == Math::kFp8 || block_scaled;
   const int pieces = promotes && shape.width() > (block_scaled ? 192 : 208) ? 2 : 1;
   const float width_lines = shape.height() / 64 * shape.width();
-  float step = width_lines * (kTensorLine + (block_scaled && plan.swap ? kFactorLine : 0)) +
+  // In a gated tile of 192 columns, the sums leave no registers to read the scales ahead.
+  const float factor_line = !block_scaled                  ? 0
+                            : plan.swap                    ? kFactorLine
+                            : p.parts > 1 && plan.n == 192 ? kLateFactorLine
+                                                           : 0;
+  float step = width_lines * (kTensorLine + factor_line) +
                kSharedLine * (width_lines + pieces * shape.height() + rows + plan.n) +
                kL2Line * busy_share * (rows / plan.share_a + plan.n / plan.share_b);
   if (running > room) step *= kCrowding;

@@ -71,9 +71,10 @@ struct Loader {
   __device__ __forceinline__ void load_tiles(const Maps& maps, int head_start,
                                              Release release) const {
     using enum cute::TMA::CacheHintSm90;
-    // With few rows, all the blocks that need a tile of the weight read it at about the same time.
-    const bool few_rows = int(product.parts[0].m) <= 512 * product.experts;
-    const auto weight_hint = few_rows && !kIsSegmented<Product> ? EVICT_FIRST : EVICT_NORMAL;
+    // With few rows, the blocks of a dense product all read a tile of the weight at about the same
+    // time. Those of a ragged one drift apart, so there it must stay in L2 for any other reader.
+    const bool few_rows = int(product.parts[0].m) <= 512 && kKindOf<Product> == ProductKind::kDense;
+    const auto usual_hint = few_rows ? EVICT_FIRST : EVICT_NORMAL;
     const bool shares_a = kPaired && scheduler.shares_a(), shares_b = kPaired && !shares_a;
     int first = scheduler.first_step(), end = first + scheduler.steps();
     Tile tile = scheduler.tile(scheduler.first());
@@ -83,6 +84,7 @@ struct Loader {
     if (!head_start) begin_kernel(release);
     const int layer = product.parts[0].stack.read();
     const auto load_weight = [&](const Pipe& at, int step) {
+      const auto weight_hint = kIsRagged<Product> && tile.sole_reader ? EVICT_FIRST : usual_hint;
 #pragma unroll
       for (int part = 0; part < Product::kParts; ++part) {
         load_box(maps.b[part], shares_b, at.filled_word(), weight_hint,

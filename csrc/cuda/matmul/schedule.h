@@ -2,6 +2,8 @@
 // looks them up, so the host never learns a size.
 #pragma once
 
+#include <algorithm>
+
 #include "core/types.h"
 
 namespace jq::cuda {
@@ -22,6 +24,7 @@ struct Schedule {
   struct Slot {
     int expert, first_row, end_row;
     int across;
+    bool fills_band;
   };
 
   int32_t* count;  // of tiles down the output
@@ -36,15 +39,16 @@ struct Schedule {
     return groups + (rows - groups) / tile_rows;
   }
 
-  // Tile `index` of an output that is `across` tiles wide.
+  // Tile `index` of an output that is `across` tiles wide. A band's rows are dealt out evenly, or
+  // the blocks with its short tiles would run ahead of the others that read the same weights.
   JQ_INLINE Slot at(unsigned index, unsigned across) const {
     const Band band = bands[index / across];
-    const unsigned height = ceil_div<unsigned>(band.end_row - band.first_row, tile_rows);
-    const unsigned within = index - band.tiles_above * across;
-    const int first_row = band.first_row + within % height * tile_rows;
-    const int rows = band.end_row - first_row;
-    return {band.expert, first_row, first_row + (rows < tile_rows ? rows : tile_rows),
-            int(within / height)};
+    const unsigned rows = band.end_row - band.first_row;
+    const unsigned height = ceil_div<unsigned>(rows, tile_rows), step = ceil_div(rows, height);
+    const unsigned within = index - band.tiles_above * across, above = within % height * step;
+    const int first_row = band.first_row + above;
+    return {band.expert, first_row, first_row + int(std::min(step, rows - above)),
+            int(within / height), height == 1};
   }
 
   JQ_INLINE bool uses(int expert) const {

@@ -17,6 +17,7 @@ struct Interval {
 struct Tile {
   Interval rows, columns;
   int expert = 0;
+  bool sole_reader = false;  // of its part of an expert's weight
 };
 
 // One side of the output, in tiles of `step`. TMA is slow to fill a box past the edge of an array,
@@ -147,7 +148,8 @@ class RaggedScheduler : public ClusterLayout {
     const int origin = min(slot.first_row, last_origin_);
     return {{origin, slot.first_row - origin, slot.end_row - origin},
             columns_.at(own_across(slot.across)),
-            slot.expert};
+            slot.expert,
+            slot.fills_band};
   }
 
  private:
