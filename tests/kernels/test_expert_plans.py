@@ -71,7 +71,7 @@ def test_plan_with_many_tiles_and_several_bands(on, plan, scheme):
 @pytest.mark.parametrize("plan", PLANS)
 def test_plan_deals_out_a_group_of_every_size(on, plan):
     sizes = range(330)
-    check_ragged(on, plan, "int8", sizes, sum(sizes), 8, 16)
+    check_ragged(on, plan, "int8", sizes, sum(sizes), 8, 512)
 
 
 @pytest.mark.sanitize

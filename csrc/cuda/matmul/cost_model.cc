@@ -101,7 +101,7 @@ float estimate_time(const Problem& p, const MatmulPlan& plan, const Device& devi
   const bool promotes = p.math == Math::kFp8 || block_scaled;
   const int pieces = promotes && shape.width() > (block_scaled ? 192 : 208) ? 2 : 1;
   const float width_lines = shape.height() / 64 * shape.width();
-  // In a gated tile of 192 columns, the sums leave no registers to read the scales ahead.
+  // A gated tile of 192 columns has six of the weight's scales, and registers to read one ahead.
   const float factor_line = !block_scaled                  ? 0
                             : plan.swap                    ? kFactorLine
                             : p.parts > 1 && plan.n == 192 ? kLateFactorLine

@@ -33,7 +33,7 @@ struct Schedule {
 
   static Schedule in(int32_t* scratch) { return {scratch, reinterpret_cast<Band*>(scratch) + 1}; }
 
-  // Every group may end in a tile of one row.
+  // Every group may need a further tile for just one row.
   static int64_t most_tiles(int64_t rows, int64_t experts, int tile_rows) {
     const int64_t groups = rows < experts ? rows : experts;
     return groups + (rows - groups) / tile_rows;

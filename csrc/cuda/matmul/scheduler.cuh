@@ -17,7 +17,7 @@ struct Interval {
 struct Tile {
   Interval rows, columns;
   int expert = 0;
-  bool sole_reader = false;  // of its part of an expert's weight
+  bool sole_reader = false;  // in its band, of these columns of an expert's weight
 };
 
 // One side of the output, in tiles of `step`. TMA is slow to fill a box past the edge of an array,
